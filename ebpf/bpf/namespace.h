@@ -71,13 +71,10 @@ struct sock {
 // A loopback with more addresses than this is taken to hold the one in question.
 #define MAX_LOOPBACK_ADDRESSES 16
 
-// The verifier allows no arithmetic on the context's pointer, but does on a copy that has passed through memory.
+// The verifier knows this pointer's type, so fields are plain loads from here on, where a helper would cost a call each.
 static __always_inline struct sock *kernel_socket_of(struct bpf_sock *socket)
 {
-	struct sock *copy = 0;
-
-	bpf_probe_read_kernel(&copy, sizeof(copy), &socket);
-	return copy;
+	return (struct sock *)bpf_skc_to_tcp_sock(socket);
 }
 
 static __always_inline bool has_output_hook(struct net *net, bool ipv4)
@@ -85,12 +82,12 @@ static __always_inline bool has_output_hook(struct net *net, bool ipv4)
 	struct nf_hook_entries *entries;
 
 	if (ipv4)
-		entries = BPF_CORE_READ(net, nf.hooks_ipv4[LOCAL_OUT]);
+		entries = net->nf.hooks_ipv4[LOCAL_OUT];
 	else
-		entries = BPF_CORE_READ(net, nf.hooks_ipv6[LOCAL_OUT]);
+		entries = net->nf.hooks_ipv6[LOCAL_OUT];
 	if (!entries)
 		return false;
-	__u16 count = BPF_CORE_READ(entries, num_hook_entries);
+	__u16 count = entries->num_hook_entries;
 	if (count > MAX_LSM_HOOKS)
 		return true;
 
@@ -108,15 +105,15 @@ static __always_inline bool has_output_hook(struct net *net, bool ipv4)
 
 static __always_inline bool is_on_loopback_v4(struct net_device *loopback, __be32 address)
 {
-	struct in_ifaddr *entry = BPF_CORE_READ(loopback, ip_ptr, ifa_list);
+	struct in_ifaddr *entry = loopback->ip_ptr->ifa_list;
 
 	for (int step = 0; step < MAX_LOOPBACK_ADDRESSES; step++) {
 		if (!entry)
 			return false;
 		// On loopback an address makes its whole prefix local.
-		if (!((BPF_CORE_READ(entry, ifa_local) ^ address) & BPF_CORE_READ(entry, ifa_mask)))
+		if (!((entry->ifa_local ^ address) & entry->ifa_mask))
 			return true;
-		entry = BPF_CORE_READ(entry, ifa_next);
+		entry = entry->ifa_next;
 	}
 	return true;
 }
@@ -147,7 +144,7 @@ static __always_inline bool is_on_loopback_v6(struct net_device *loopback, const
 
 static __always_inline bool is_on_loopback(struct net *net, const struct endpoint *to)
 {
-	struct net_device *loopback = BPF_CORE_READ(net, loopback_dev);
+	struct net_device *loopback = net->loopback_dev;
 
 	return is_ipv4(to) ? is_on_loopback_v4(loopback, to->address[3]) : is_on_loopback_v6(loopback, to->address);
 }

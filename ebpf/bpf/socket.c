@@ -90,11 +90,11 @@ static __always_inline __u32 reason_to_pass(struct bpf_sock_addr *ctx, const str
 	struct sock *socket = kernel_socket_of(ctx->sk);
 
 	// A kernel client such as NFS would keep the backend's address, and dial that for ever.
-	if (BPF_CORE_READ_BITFIELD_PROBED(socket, sk_kern_sock))
+	if (!socket || BPF_CORE_READ_BITFIELD(socket, sk_kern_sock))
 		return KERNEL_SOCKET;
 	if (!is_pod)
 		return TRANSLATED;
-	struct net *net = BPF_CORE_READ(socket, __sk_common.skc_net.net);
+	struct net *net = socket->__sk_common.skc_net.net;
 	if (has_output_hook(net, is_ipv4(to)))
 		return OUTPUT_HOOK;
 	return is_on_loopback(net, to) ? ON_LOOPBACK : TRANSLATED;
