@@ -32,7 +32,7 @@ CHECKED_ALONE int forward(struct __sk_buff *skb, struct packet *it, struct leg *
 		if (changes_tcp_state(leg, it->transport.flags))
 			track_tcp(leg, it);
 	}
-	if (translate(skb, it, leg))
+	if (it->is_plain && !is_too_big ? translate_in_place(skb, it, leg) : translate(skb, it, leg))
 		return drop(MALFORMED);
 	if (is_too_big)
 		return send_in_pieces(skb, it, &leg->hop);
@@ -53,7 +53,7 @@ int fairlead_edge(struct __sk_buff *skb)
 	if (skb->pkt_type != PACKET_HOST || skb->vlan_present ||
 	    (skb->protocol != bpf_htons(ETH_P_IP) && skb->protocol != bpf_htons(ETH_P_IPV6)))
 		return PASS;
-	if (!parse(skb, &it, ETH_HLEN) || ETH_HLEN + it.length > skb->len)
+	if (!parse_frame(skb, &it) || ETH_HLEN + it.length > skb->len)
 		return PASS;
 	if (it.tuple.protocol != IPPROTO_TCP && it.tuple.protocol != IPPROTO_UDP)
 		return is_icmp_error(&it) ? relay_error(skb, &it) : PASS;

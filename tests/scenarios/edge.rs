@@ -35,8 +35,7 @@ fn every_exposed_frontend_is_forwarded_past_netfilter(lab: &Lab<'_>) {
         assert!(flows(&proxy, "taken") >= before + 64.0, "{target:?}");
         assert!(flow_ids(&lab.node1, &target).is_empty(), "conntrack saw {target:?}");
     }
-    // XDP cannot send into a tunnel.
-    let hook = if lab.subject.edge == Some(Hook::Xdp) && lab.wiring != Wiring::Vxlan { "xdp" } else { "tc" };
+    let hook = busy_hook(lab);
     for stream in streams(lab, &services[0].balancer()) {
         let before = packets(&proxy, hook);
         (0..100).for_each(|_| stream.is_alive());

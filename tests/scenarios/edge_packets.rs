@@ -67,6 +67,13 @@ fn checksums_are_right_with_and_without_offload(lab: &Lab<'_>) {
         transfers(&lab.outside, services.each_ref().map(Service::balancer), 1 << 20);
     }
     assert_eq!(flows(&proxy, "taken"), 8.0);
+
+    // Finished checksums are the ones that XDP adjusts itself.
+    let (hook, pinned) = (busy_hook(lab), PinnedUdp::open(&lab.outside, &services[1].balancer()));
+    (0..5).for_each(|_| pinned.reaches(&lab.b));
+    let before = packets(&proxy, hook);
+    (0..50).for_each(|_| pinned.reaches(&lab.b));
+    assert!(packets(&proxy, hook) >= before + 180.0, "{}", counters(&proxy));
     assert_eq!([&lab.outside, &lab.node2, &lab.b].map(|host| statistic(host, "*CsumErrors")), [0; 3]);
 }
 

@@ -27,6 +27,11 @@ pub fn packets(proxy: &Proxy<'_>, outcome: &str) -> f64 {
     proxy.metrics().sum(&format!("fairlead_edge_packets_total{{outcome=\"{outcome}\""))
 }
 
+/// Where the packets of an established flow are forwarded. XDP cannot send into a tunnel.
+pub fn busy_hook(lab: &Lab<'_>) -> &'static str {
+    if lab.subject.edge == Some(Hook::Xdp) && lab.wiring != Wiring::Vxlan { "xdp" } else { "tc" }
+}
+
 /// What a failure shows.
 pub fn counters(proxy: &Proxy<'_>) -> String {
     let metrics = proxy.metrics().0;

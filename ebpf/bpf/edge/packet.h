@@ -38,7 +38,13 @@ struct packet {
 	__be32 datagram_id;
 	__u8 piece;
 	__u8 has_options;
+	__u8 is_plain;
 };
+
+static __always_inline bool is_plain_v4(const struct iphdr *ip)
+{
+	return ip->version == 4 && ip->ihl == 5 && !(ip->frag_off & bpf_htons(MORE_FRAGMENTS | FRAGMENT_OFFSET));
+}
 
 static __always_inline void read_v4_addresses(struct tuple *tuple, const struct iphdr *ip)
 {
@@ -122,6 +128,48 @@ CHECKED_ALONE int parse(struct __sk_buff *skb, struct packet *it, __u32 offset)
 	it->tuple.source_port = it->transport.source_port;
 	it->tuple.destination_port = it->transport.destination_port;
 	return true;
+}
+
+// The same for the usual packet, without a helper: TCP or UDP with no options, whole, and with its headers in one piece.
+static __always_inline bool parse_plain(struct __sk_buff *skb, struct packet *it, const bool ipv6)
+{
+	void *network = (void *)(long)skb->data + ETH_HLEN;
+	const __u32 header = ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
+	struct transport *transport = network + header;
+	struct ipv6hdr *v6 = network;
+	struct iphdr *v4 = network;
+
+	if ((void *)(transport + 1) > (void *)(long)skb->data_end || (ipv6 ? v6->version != 6 : !is_plain_v4(v4)))
+		return false;
+	__u8 protocol = ipv6 ? v6->nexthdr : v4->protocol;
+	if (protocol != IPPROTO_TCP && protocol != IPPROTO_UDP)
+		return false;
+	if (ipv6) {
+		it->v6 = *v6;
+		read_v6_addresses(&it->tuple, v6);
+		it->length = header + bpf_ntohs(v6->payload_len);
+	} else {
+		it->v4 = *v4;
+		read_v4_addresses(&it->tuple, v4);
+		it->length = bpf_ntohs(v4->tot_len);
+		it->datagram_id = v4->id;
+	}
+	it->network_at = ETH_HLEN;
+	it->transport_at = ETH_HLEN + header;
+	it->transport = *transport;
+	if (protocol == IPPROTO_UDP)
+		__builtin_memset(&it->transport.acknowledged, 0, 8);
+	it->tuple.source_port = transport->source_port;
+	it->tuple.destination_port = transport->destination_port;
+	it->is_plain = true;
+	return true;
+}
+
+static __always_inline bool parse_frame(struct __sk_buff *skb, struct packet *it)
+{
+	bool is_plain = skb->protocol == bpf_htons(ETH_P_IP) ? parse_plain(skb, it, false) : parse_plain(skb, it, true);
+
+	return is_plain || parse(skb, it, ETH_HLEN);
 }
 
 static __always_inline bool is_tcp(const struct tuple *it)

@@ -66,17 +66,45 @@ static __always_inline long write_ports(struct __sk_buff *skb, const struct pack
 	return bpf_skb_store_bytes(skb, it->transport_at, &to->source_port, 4, BPF_F_INVALIDATE_HASH);
 }
 
+// Two steps, as a checksum that the device is to finish covers the addresses but not yet the ports.
+static __always_inline long adjust_checksum(struct __sk_buff *skb, const struct packet *it, const struct leg *leg)
+{
+	__u64 optional = is_tcp(&it->tuple) ? 0 : BPF_F_MARK_MANGLED_0;
+
+	return bpf_l4_csum_replace(skb, checksum_at(it), 0, leg->address_change, optional | BPF_F_PSEUDO_HDR) ||
+	       bpf_l4_csum_replace(skb, checksum_at(it), 0, leg->port_change, optional);
+}
+
+// Also brings the copy of the IP header in `it` up to date.
 static __always_inline long translate(struct __sk_buff *skb, struct packet *it, const struct leg *leg)
 {
 	if (write_addresses(skb, it, &leg->to, leg->address_change, 1))
 		return -1;
-	if (it->piece == LATER_FRAGMENT)
-		return 0;
-	// Two steps, as a checksum that the device is to finish covers the addresses but not yet the ports.
-	__u64 optional = is_tcp(&it->tuple) ? 0 : BPF_F_MARK_MANGLED_0;
-	return bpf_l4_csum_replace(skb, checksum_at(it), 0, leg->address_change, optional | BPF_F_PSEUDO_HDR) ||
-	       bpf_l4_csum_replace(skb, checksum_at(it), 0, leg->port_change, optional) ||
-	       write_ports(skb, it, &leg->to);
+	return it->piece != LATER_FRAGMENT && (adjust_checksum(skb, it, leg) || write_ports(skb, it, &leg->to));
+}
+
+static __always_inline long rewrite_headers(void *network, void *end, const struct leg *leg, const bool ipv6)
+{
+	struct transport *transport = network + (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr));
+
+	if ((void *)transport + 4 > end)
+		return -1;
+	transport->source_port = leg->to.source_port;
+	transport->destination_port = leg->to.destination_port;
+	if (ipv6)
+		readdress_v6(network, &leg->to, 1);
+	else
+		readdress_v4(network, &leg->to, leg->address_change, 1);
+	return 0;
+}
+
+static __always_inline long translate_in_place(struct __sk_buff *skb, const struct packet *it, const struct leg *leg)
+{
+	if (adjust_checksum(skb, it, leg))
+		return -1;
+	bpf_set_hash_invalid(skb);
+	void *network = (void *)(long)skb->data + ETH_HLEN, *end = (void *)(long)skb->data_end;
+	return it->tuple.ipv6 ? rewrite_headers(network, end, leg, true) : rewrite_headers(network, end, leg, false);
 }
 
 // Readies the buffer for other contents. A new length ends segmentation offload. No helper ends checksum offload, but

@@ -111,7 +111,12 @@ static __always_inline int send_by_neighbour(struct hop *hop)
 
 static __always_inline long write_macs(struct __sk_buff *skb, const struct hop *hop)
 {
-	return bpf_skb_store_bytes(skb, 0, hop->macs, sizeof(hop->macs), 0);
+	__u16 *macs = (void *)(long)skb->data;
+
+	if ((void *)macs + sizeof(hop->macs) > (void *)(long)skb->data_end)
+		return -1;
+	__builtin_memcpy(macs, (__u16 *)hop->macs, sizeof(hop->macs));
+	return 0;
 }
 
 static __always_inline int send(struct __sk_buff *skb, struct hop *hop)

@@ -41,7 +41,7 @@ static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6
 			return XDP_PASS;
 		read_v6_addresses(&key, v6);
 	} else {
-		if (v4->version != 4 || v4->ihl != 5 || v4->ttl <= 1 || v4->frag_off & bpf_htons(MORE_FRAGMENTS | FRAGMENT_OFFSET))
+		if (!is_plain_v4(v4) || v4->ttl <= 1)
 			return XDP_PASS;
 		read_v4_addresses(&key, v4);
 	}
@@ -81,12 +81,7 @@ static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6
 		if (*checksum)
 			*checksum = adjusted(*checksum, change) ?: 0xffff;
 	}
-	transport->source_port = leg->to.source_port;
-	transport->destination_port = leg->to.destination_port;
-	if (ipv6)
-		readdress_v6(v6, &leg->to, 1);
-	else
-		readdress_v4(v4, &leg->to, leg->address_change, 1);
+	rewrite_headers(start + ETH_HLEN, end, leg, ipv6);
 	__builtin_memcpy(mac, (__u16 *)leg->hop.macs, sizeof(leg->hop.macs));
 	leg->seen = now;
 	count(FORWARDED_XDP);
