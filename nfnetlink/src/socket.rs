@@ -36,6 +36,12 @@ pub struct Socket {
     pub port: u32,
 }
 
+impl std::os::fd::AsFd for Socket {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
 impl Socket {
     pub fn open() -> Result<Self, Error> {
         Self::open_for(NETLINK_NETFILTER)

@@ -123,7 +123,7 @@ fn a_silent_connection_is_noticed(lab: &Lab<'_>) {
     ));
     let web = lab.apply_endpoints(web.to(&[&lab.b]));
     lab.client.reaches(&web.cluster(), &[&lab.a]);
-    eventually_within(Duration::from_secs(60), "the silence is noticed", || {
+    eventually_within(Duration::from_secs(30), "the silence is noticed", || {
         require(proxy.log().contains("cannot follow"), "no line")
     });
     lab.client.reaches(&web.cluster(), &[&lab.b]);

@@ -55,8 +55,11 @@ impl<'a> Builder<'a> {
             _ => Rules::Nftables(Arc::new(Mutex::new(Kernel::open_monitored().map_err(dataplane::Error::from)?))),
         };
         let has_sockets = config.mode == Mode::Ebpf && config.ebpf.scope != Scope::None;
-        let sockets =
-            has_sockets.then(|| sockets(config, &metrics, sink)).transpose().map_err(dataplane::Error::from)?;
+        let sockets = if has_sockets {
+            Some(sockets(config, &metrics, sink).await.map_err(dataplane::Error::from)?)
+        } else {
+            None
+        };
         let edge = keeper(config, &metrics).await?;
         let eighth = node::raise_descriptor_limit() as usize / 8;
         let has_relay = config.mode == Mode::Userspace || relays_loopback(config);
@@ -66,6 +69,14 @@ impl<'a> Builder<'a> {
 
     pub fn surveyor(&self) -> Surveyor {
         if let Rules::Iptables(variant, _) = self.rules { Surveyor::Iptables(variant) } else { Surveyor::Nftables }
+    }
+
+    /// What tells of other programs' writes to the rules. Legacy iptables has nothing that does.
+    pub fn bell(&self) -> Option<std::os::fd::OwnedFd> {
+        match &self.rules {
+            Rules::Iptables(_, drift) => drift.bell(),
+            Rules::Nftables(kernel) => kernel.lock().bell(),
+        }
     }
 
     pub fn lanes(&self, shared: &Shared) -> Vec<Lane> {
@@ -139,10 +150,14 @@ async fn iptables(config: &Config, metrics: &Metrics) -> Result<Rules, dataplane
     Ok(Rules::Iptables(variant, Drift::new(variant)?))
 }
 
-fn sockets(config: &Config, metrics: &Metrics, sink: Option<Sink>) -> Result<Arc<Mutex<SocketPath>>, ebpf::Error> {
+async fn sockets(
+    config: &Config,
+    metrics: &Metrics,
+    sink: Option<Sink>,
+) -> Result<Arc<Mutex<SocketPath>>, ebpf::Error> {
     // A mere check leaves no pin behind.
-    let pin_dir = sink.is_some().then_some(&*config.ebpf.pin_dir);
-    let (path, outcomes, reports) = SocketPath::load(&config.ebpf.cgroup_root, pin_dir)?;
+    let (root, pin_dir) = (config.ebpf.cgroup_root.clone(), sink.is_some().then(|| config.ebpf.pin_dir.clone()));
+    let (path, outcomes, reports) = crate::off_thread(move || SocketPath::load(&root, pin_dir.as_deref())).await?;
     metrics.on_scrape(move |metrics| {
         for (outcome, name) in Outcome::NAMES {
             metrics::set(&metrics.socket_connects.get_or_create(&[("outcome", name)]), outcomes.count(outcome));

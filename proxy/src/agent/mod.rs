@@ -121,9 +121,11 @@ impl Agent {
 
         let (sink, updates) = mpsc::channel(QUEUED_MESSAGES);
         let (sweeper, health) = (Sweeper::start(metrics.clone())?, Arc::new(Health::new(config.sync_period)));
-        let builder = Builder::new(config, sweeper.clone(), metrics.clone(), Some(sink.clone())).await?;
+
         node::addresses::follow(sink.clone()).await.map_err(cannot("follow the host's addresses"))?;
-        let client = start_source(config, sink, &metrics, &freshness).await?;
+        // The lists download while the mode's needs are checked.
+        let client = start_source(config, sink.clone(), &metrics, &freshness).await?;
+        let builder = Builder::new(config, sweeper.clone(), metrics.clone(), Some(sink)).await?;
         tokio::spawn(node::bridges::watch());
 
         let (runtime, reporter) = (Handle::current(), Reporter::new(node_name.clone(), metrics.clone(), client));
@@ -142,6 +144,7 @@ impl Agent {
             updates,
             queries,
             role: role_receiver,
+            bell: builder.bell(),
             reporter: reporter.clone(),
             health: health.clone(),
             metrics: metrics.clone(),

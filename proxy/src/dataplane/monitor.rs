@@ -1,5 +1,7 @@
 //! Word of other programs' writes to nftables, for the modes whose rules live there.
 
+use std::os::fd::{AsFd, OwnedFd};
+
 use nfnetlink::{Error, Message, Request, Socket};
 use nix::libc;
 
@@ -34,6 +36,11 @@ impl Monitor {
         listener.subscribe(NOTIFICATIONS, true)?;
         let (touched, compared_at) = Default::default();
         Ok(Self { listener, asker: Socket::open()?, is_about_us, touched, own_commits: 0, compared_at })
+    }
+
+    /// Becomes readable when any program commits. It is only to be waited on, not read.
+    pub fn bell(&self) -> Option<OwnedFd> {
+        self.listener.as_fd().try_clone_to_owned().ok()
     }
 
     /// Runs `commit`, which returns the netlink port that it wrote from if it succeeded.

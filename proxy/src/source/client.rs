@@ -73,6 +73,8 @@ pub async fn connect(
         .http2_keep_alive_timeout(PING_TIMEOUT)
         .http2_keep_alive_while_idle(true)
         .http2_max_frame_size(256 * 1024)
+        // What the server may send ahead of the decoder is held in memory.
+        .http2_initial_stream_window_size(512 * 1024)
         .build(tls.enable_http1().enable_http2().wrap_connector(tcp));
     let measured = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let (method, host) =

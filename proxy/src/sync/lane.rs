@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tracing::{debug, error, info, warn};
 
+use super::alarm::DRIFT_PAUSE;
 use crate::dataplane::sweep::Sweeper;
 use crate::dataplane::{Account, Dataplane, Error};
 use crate::metrics::{self, Metrics};
@@ -19,8 +20,6 @@ use crate::serve::health::Health;
 use crate::serve::health_checks::HealthChecks;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
-/// However fast updates come, drift is looked for no more often than this.
-const DRIFT_PAUSE: Duration = Duration::from_millis(100);
 /// Repairs come at once until there have been this many in a row, each soon after the last.
 const FREE_REPAIRS: u32 = 10;
 
@@ -60,6 +59,7 @@ pub struct Lane {
     repairs: u32,
     last_repair: Instant,
     last_check: Instant,
+    owes_a_look: bool,
     last_thorough_check: Instant,
     pub last_sync: Option<Timestamp>,
     /// Why the last sync failed, if it did.
@@ -86,6 +86,7 @@ impl Lane {
             repairs: 0,
             last_repair: now,
             last_check: now,
+            owes_a_look: false,
             last_thorough_check: now,
             last_sync: None,
             failure: None,
@@ -99,6 +100,11 @@ impl Lane {
 
     pub fn is_up_to_date(&self) -> bool {
         self.pending.is_empty() && self.reconcile.is_none()
+    }
+
+    /// Whether nothing is outstanding, not even a look for drift that came too soon after the last.
+    pub fn is_settled(&self) -> bool {
+        self.is_up_to_date() && !self.owes_a_look
     }
 
     pub fn account(&mut self, port: &ServicePort) -> Account {
@@ -138,7 +144,10 @@ impl Lane {
             self.health_checks.retry(notices);
         }
         let may_repair = self.last_repair.elapsed() >= self.back_off(self.repairs.saturating_sub(FREE_REPAIRS));
-        if self.reconcile.is_none() && (thorough || (may_repair && self.last_check.elapsed() >= DRIFT_PAUSE)) {
+        let may_look =
+            self.reconcile.is_none() && (thorough || (may_repair && self.last_check.elapsed() >= DRIFT_PAUSE));
+        self.owes_a_look = !may_look;
+        if may_look {
             self.last_check = Instant::now();
             self.reconcile = self.dataplane.needs_reconcile(thorough).then_some(Reason::Suspicion);
         }

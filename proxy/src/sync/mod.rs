@@ -2,9 +2,11 @@
 //!
 //! It runs on a thread of its own. Updates that arrive during a write wait in the channel and are applied together.
 
+mod alarm;
 mod lane;
 mod queries;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +14,7 @@ use jiff::Timestamp;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, watch};
 
+use self::alarm::Alarm;
 pub use self::lane::{Lane, Shared};
 pub use self::queries::{Inspector, Query};
 use crate::metrics::Metrics;
@@ -19,8 +22,6 @@ use crate::model::{Kind, Model, Update};
 use crate::serve::events::Reporter;
 use crate::serve::health::Health;
 
-/// How often an idle loop looks for drift and for retries that are due.
-const TICK: Duration = Duration::from_millis(250);
 /// Bounds one round, so that a source that never pauses cannot keep changes from the kernel.
 const MAX_MESSAGES_PER_ROUND: usize = 4096;
 
@@ -30,6 +31,8 @@ pub struct SyncLoop {
     pub updates: mpsc::Receiver<Vec<Update>>,
     pub queries: mpsc::Receiver<Query>,
     pub role: watch::Receiver<Role>,
+    /// Readable when a program commits to nftables.
+    pub bell: Option<OwnedFd>,
     pub reporter: Reporter,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -48,12 +51,13 @@ pub enum Role {
 impl SyncLoop {
     pub fn run(mut self) {
         // With a timer of its own, a tick wakes this thread alone.
-        let runtime = Builder::new_current_thread().enable_time().build().expect("a runtime without I/O starts");
+        let runtime = Builder::new_current_thread().enable_all().build().expect("the runtime starts");
+        let mut alarm = runtime.block_on(async { Alarm::new(self.bell.take()) });
         let started = Timestamp::now();
         let mut not_before = Instant::now();
         let mut reported_all = false;
         loop {
-            self.receive(&runtime, started);
+            self.receive(&runtime, &mut alarm, started);
             let role = *self.role.borrow_and_update();
             if role == Role::Stopping {
                 return;
@@ -81,6 +85,9 @@ impl SyncLoop {
                 self.metrics.pending_service_changes.set(0);
                 self.metrics.pending_endpoint_changes.set(0);
             }
+            if wrote || !self.lanes.iter().all(Lane::is_settled) {
+                alarm.stay_alert();
+            }
             if wrote {
                 not_before = Instant::now() + self.min_sync_period;
             }
@@ -91,17 +98,18 @@ impl SyncLoop {
         }
     }
 
-    /// Waits up to a tick for updates, and then takes all that have gathered.
-    fn receive(&mut self, runtime: &Runtime, started: Timestamp) {
-        let patience = if self.min_sync_period.is_zero() { TICK } else { TICK.min(self.min_sync_period) };
+    /// Waits for updates or the alarm, and then takes all that have gathered.
+    fn receive(&mut self, runtime: &Runtime, alarm: &mut Alarm, started: Timestamp) {
+        let at_most = if self.min_sync_period.is_zero() { Duration::MAX } else { self.min_sync_period };
+
         let mut messages = Vec::new();
         runtime.block_on(async {
             tokio::select! {
-                            1.. = self.updates.recv_many(&mut messages, MAX_MESSAGES_PER_ROUND) => {}
-                            Some(query) = self.queries.recv() => query(&self.model, &mut self.lanes),
-            Ok(()) = self.role.changed() => {}
-                            () = tokio::time::sleep(patience) => {}
-                        }
+                1.. = self.updates.recv_many(&mut messages, MAX_MESSAGES_PER_ROUND) => {}
+                Some(query) = self.queries.recv() => query(&self.model, &mut self.lanes),
+                Ok(()) = self.role.changed() => {}
+                () = alarm.ring(at_most) => {}
+            }
         });
         for update in messages.into_iter().flatten() {
             if let Update::Object(object) = &update {

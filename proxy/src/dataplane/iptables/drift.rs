@@ -40,6 +40,10 @@ impl Drift {
         })
     }
 
+    pub fn bell(&self) -> Option<std::os::fd::OwnedFd> {
+        if let Self::Nft(monitor) = self { monitor.lock().bell() } else { None }
+    }
+
     /// Runs `write`, which returns its child's process id. That is the child's netlink port too.
     pub(super) fn own(
         &mut self,

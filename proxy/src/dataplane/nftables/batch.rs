@@ -43,6 +43,13 @@ impl std::fmt::Display for Part {
     }
 }
 
+/// The datagram to send, and what each of its messages does.
+pub struct Encoded {
+    pub family: Family,
+    pub bytes: Vec<u8>,
+    pub parts: Vec<Part>,
+}
+
 pub struct Batch {
     /// Whether elements get counters where `Set::counts` says so.
     pub counts: bool,
@@ -87,7 +94,7 @@ impl Batch {
 
     pub fn add_set(&mut self, set: Set) {
         let declaration = Declaration::of(set, self.family);
-        let mut object = (self.set_object(set))
+        let mut object = set_object(self.table, set)
             .with(NFTNL_SET_ID, U32(self.parts.len() as u32))
             .with(NFTNL_SET_FLAGS, U32(declaration.flags))
             .with(NFTNL_SET_KEY_TYPE, U32(declaration.key_type))
@@ -156,8 +163,7 @@ impl Batch {
         self.element(element, false);
     }
 
-    /// The datagram to send, and what each of its messages does.
-    pub fn finish(mut self) -> (Vec<u8>, Vec<Part>) {
+    pub fn finish(mut self) -> Encoded {
         for ((set, adding), elements) in std::mem::take(&mut self.waiting) {
             self.push_elements(set, adding, &elements, None);
         }
@@ -167,7 +173,7 @@ impl Batch {
         bytes.splice(..0, head);
         bytes.extend(chain_deletions);
         bytes.extend(self.encoder.end());
-        (bytes, self.parts)
+        Encoded { family: self.family, bytes, parts: self.parts }
     }
 
     fn table_message(&mut self, command: i32, description: &str) {
@@ -211,12 +217,13 @@ impl Batch {
         if adding && self.counts && element.set.counts() {
             object.count();
         }
-        let mut elements = self.waiting.remove(&(element.set, adding)).unwrap_or_else(|| self.set_object(element.set));
+        let (key, table) = ((element.set, adding), self.table);
+        let elements = self.waiting.entry(key).or_insert_with(|| set_object(table, element.set));
         elements.push(object);
-        if elements.is_full() || self.is_itemised {
+        if (elements.is_full() || self.is_itemised)
+            && let Some(elements) = self.waiting.remove(&key)
+        {
             self.push_elements(element.set, adding, &elements, self.is_itemised.then(|| element.clone().into()));
-        } else {
-            self.waiting.insert((element.set, adding), elements);
         }
     }
 
@@ -243,10 +250,6 @@ impl Batch {
         self.parts.push(part);
     }
 
-    fn set_object(&self, set: Set) -> ffi::Set {
-        ffi::Set::new().with(NFTNL_SET_TABLE, Text(self.table)).with(NFTNL_SET_NAME, Text(&set.name()))
-    }
-
     fn chain_object(&self, name: &str) -> ffi::Chain {
         ffi::Chain::new().with(NFTNL_CHAIN_TABLE, Text(self.table)).with(NFTNL_CHAIN_NAME, Text(name))
     }
@@ -254,4 +257,8 @@ impl Batch {
     fn rule_object(&self, chain: &str) -> ffi::Rule {
         ffi::Rule::new().with(NFTNL_RULE_TABLE, Text(self.table)).with(NFTNL_RULE_CHAIN, Text(chain))
     }
+}
+
+fn set_object(table: &str, set: Set) -> ffi::Set {
+    ffi::Set::new().with(NFTNL_SET_TABLE, Text(table)).with(NFTNL_SET_NAME, Text(&set.name()))
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use nfnetlink::{Attributes, Dump, Message, Request, Socket};
 use nix::libc;
 
-use super::batch::Batch;
+use super::batch::{Batch, Encoded};
 use super::expressions::nfproto;
 use super::set_types::Declaration;
 use super::sets::{Element, Packed, Set, Value};
@@ -73,13 +73,19 @@ impl Kernel {
         Ok(Self { monitor: Some(Monitor::open(|message, family| is_about(message, family, TABLE))?), ..Self::open()? })
     }
 
+    pub fn bell(&self) -> Option<std::os::fd::OwnedFd> {
+        self.monitor.as_ref()?.bell()
+    }
+
     /// Returns whether there was anything to write.
     pub(super) fn commit(&mut self, batch: Batch) -> Result<bool, Error> {
         if batch.is_empty() {
             return Ok(false);
         }
-        let family = batch.family;
-        let (bytes, parts) = batch.finish();
+        self.submit(batch.finish()).map(|()| true)
+    }
+
+    pub(super) fn submit(&mut self, Encoded { family, bytes, parts }: Encoded) -> Result<(), Error> {
         let mut submit = || {
             let mut refusals = self.socket.submit(&bytes)?;
             let refused: Vec<_> = refusals.iter().filter_map(|it| parts.get(it.sequence as usize)).cloned().collect();
@@ -89,10 +95,9 @@ impl Kernel {
             }
         };
         match &mut self.monitor {
-            Some(monitor) => monitor.own(bytes.len() > SMALL_BATCH_LEN, submit)?,
-            None => _ = submit()?,
+            Some(monitor) => monitor.own(bytes.len() > SMALL_BATCH_LEN, submit),
+            None => submit().map(drop),
         }
-        Ok(true)
     }
 
     /// Whether another program may have written to the table since the last [`Self::outline`].

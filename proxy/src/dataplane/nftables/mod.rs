@@ -44,7 +44,7 @@ use super::{Dataplane, Reconciled};
 use crate::model::{Change, Family, FrontendKey, Host, List, PortId, ServicePort};
 
 const TABLE: &str = "fairlead";
-const ELEMENTS_PER_PIECE: usize = 4096;
+const ELEMENTS_PER_PIECE: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -183,16 +183,24 @@ impl Nftables {
         let in_pieces = !exists && !self.is_itemised;
         let (hooked, plain): (Vec<_>, Vec<_>) = chains.iter().partition(|chain| chain.hook.is_some());
         plain.into_iter().for_each(|chain| batch.add_chain(chain));
-        let (mut count, mut result) = (0, Ok(true));
-        self.contents.each_element(host, |element| {
-            batch.add(&element);
-            count += 1;
-            if in_pieces && count % ELEMENTS_PER_PIECE == 0 && result.is_ok() {
-                result = kernel.commit(std::mem::replace(&mut batch, self.batch()));
-            }
-        });
-        hooked.into_iter().for_each(|chain| batch.add_chain(chain));
-        Ok(Reconciled { wrote: result.and_then(|_| kernel.commit(batch))?, departed: Vec::new() })
+        // The kernel takes one piece while the next is encoded. After a failure it gets no more, and so no hooks.
+        let (pieces, encoded) = std::sync::mpsc::sync_channel(0);
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| encoded.into_iter().try_for_each(|piece| kernel.submit(piece)));
+            let mut count = 0;
+            self.contents.each_element(host, |element| {
+                batch.add(&element);
+                count += 1;
+                if in_pieces && count % ELEMENTS_PER_PIECE == 0 {
+                    _ = pieces.send(std::mem::replace(&mut batch, self.batch()).finish());
+                }
+            });
+            hooked.into_iter().for_each(|chain| batch.add_chain(chain));
+            _ = pieces.send(batch.finish());
+            drop(pieces);
+            writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
+        Ok(Reconciled { wrote: true, departed: Vec::new() })
     }
 
     /// A digest that may show another program's edit is not noted, so the next reconcile writes that chain again.
