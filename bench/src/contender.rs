@@ -13,6 +13,8 @@ use crate::updates::Updates;
 /// A start is repeated, each time on a new node, if it is as quick as this.
 const QUICK_START: Duration = Duration::from_millis(1500);
 const STARTS: usize = 3;
+/// A sweep of UDP flows looks for late replies for this long.
+const AFTERMATH: Duration = Duration::from_secs(3);
 /// Holds one periodic comparison.
 const IDLE: Duration = Duration::from_secs(31);
 
@@ -58,7 +60,9 @@ fn measure(
         }
         row.put(Measure::PeakRss, [updates.meter.peak_rss_mib()]);
         if is_thorough && subject.is_fairlead() {
-            let before = (lab.node1.sh("conntrack -F"), updates.meter.rest(limit), updates.meter.cpu()).2;
+            lab.node1.sh("conntrack -F");
+            std::thread::sleep(AFTERMATH);
+            let before = updates.meter.cpu();
             std::thread::sleep(IDLE);
             row.put(Measure::IdleCpu, [100.0 * (updates.meter.cpu() - before).div_duration_f64(IDLE)]);
             row.put(Measure::Repair, [repair(lab, limit)?]);

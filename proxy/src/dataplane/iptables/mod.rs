@@ -90,11 +90,15 @@ pub fn render(host: &Host, ports: &[Arc<ServicePort>]) -> String {
     let mut trees = Trees::new(host.family, ports);
     let guards = Guards { loopback: host.loopback_node_ports.is_some(), invalid: true, accounting: false };
     let table = |table| {
-        let script = scripts(Variant::Legacy, table, &trees.all_chains(table, host, ports, guards), &[]).concat();
-        let hooks = HOOKS.iter().filter(|hook| hook.0 == table).map(|(_, chain, rule)| format!("-I {chain} {rule}\n"));
-        format!("{}{}COMMIT\n", script.trim_end_matches("COMMIT\n"), String::from_iter(hooks))
+        with_hooks(table, &scripts(Variant::Legacy, table, &trees.all_chains(table, host, ports, guards), &[]).concat())
     };
     Table::ALL.map(table).concat()
+}
+
+/// `script`, which also puts in the table's hooks.
+fn with_hooks(table: Table, script: &str) -> String {
+    let hooks = HOOKS.iter().filter(|hook| hook.0 == table).map(|(_, chain, rule)| format!("-I {chain} {rule}\n"));
+    format!("{}{}COMMIT\n", script.trim_end_matches("COMMIT\n"), String::from_iter(hooks))
 }
 
 impl Iptables {
@@ -115,7 +119,11 @@ impl Iptables {
     }
 
     fn restore(&mut self, table: Table, chains: &[Chain], unused: &[String]) -> Result<(), Error> {
-        scripts(self.commands.variant, table, chains, unused).iter().try_for_each(|script| {
+        self.run(&scripts(self.commands.variant, table, chains, unused), unused)
+    }
+
+    fn run(&mut self, scripts: &[String], unused: &[String]) -> Result<(), Error> {
+        scripts.iter().try_for_each(|script| {
             // Declaring a chain deletes its rules, so a short script too may have a long echo.
             let is_large = script.len() > SMALL_SCRIPT_LEN || !unused.is_empty();
             self.drift.own(self.commands.family, is_large, || self.runtime.block_on(self.commands.restore(script)))
@@ -146,8 +154,8 @@ impl Iptables {
         })
     }
 
-    /// Writes those of `chains` that differ from the kernel's, deletes `unused`, and says whether it did anything.
-    fn write(&mut self, table: Table, mut chains: Vec<Chain>, mut unused: Vec<String>) -> Result<bool, Error> {
+    /// The scripts that write those of `chains` that differ from the kernel's and delete `unused`. They must be run.
+    fn differences(&mut self, table: Table, mut chains: Vec<Chain>, unused: &mut Vec<String>) -> Vec<String> {
         let written = &mut self.written[table as usize];
         chains.retain(|chain| {
             let digest = chain.digest();
@@ -155,11 +163,10 @@ impl Iptables {
         });
         unused.retain(|name| written.remove(name).is_some());
         if let Some(audit) = &mut self.audit {
-            audit.unsettled.extend(chains.iter().map(|chain| &chain.name).chain(&unused).cloned());
+            audit.unsettled.extend(chains.iter().map(|chain| &chain.name).chain(&*unused).cloned());
         }
         self.rules_written[table as usize] += chains.iter().map(|chain| chain.rules.len()).sum::<usize>();
-        self.restore(table, &chains, &unused)?;
-        Ok(!chains.is_empty() || !unused.is_empty())
+        scripts(self.commands.variant, table, &chains, unused)
     }
 
     fn count_rules(&mut self) {
@@ -172,17 +179,30 @@ impl Iptables {
         }
     }
 
-    fn write_touched(&mut self, table: Table, mut chains: Vec<Chain>, mut unused: Vec<String>) -> Result<bool, Error> {
+    fn write_touched(&mut self, table: Table, mut chains: Vec<Chain>, mut unused: Vec<String>) -> Result<(), Error> {
         let touched = self.trees.take_touched(table);
         chains.extend(touched.0);
         unused.extend(touched.1);
-        self.write(table, chains, unused)
+        let scripts = self.differences(table, chains, &mut unused);
+        self.run(&scripts, &unused)
     }
 
-    fn mend_hooks(&mut self, saved: &[Saved; 2]) -> Result<bool, Error> {
+    /// Brings a whole table up to date, and says whether it did anything.
+    fn mend(&mut self, table: Table, chains: Vec<Chain>, saved: &Saved) -> Result<bool, Error> {
+        let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
+        let mut unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
+        let mut scripts = self.differences(table, chains, &mut unused);
+        // Each further command would copy or validate the whole table again.
+        let last = scripts.last_mut().filter(|_| !saved.is_hooked(table));
+        let has_hooks = last.map(|last| *last = with_hooks(table, last)).is_some();
+        self.run(&scripts, &unused)?;
+        Ok((!has_hooks && self.mend_hooks(table, saved)?) | !scripts.is_empty())
+    }
+
+    fn mend_hooks(&mut self, table: Table, saved: &Saved) -> Result<bool, Error> {
         let mut wrote = false;
-        for (table, chain, rule) in HOOKS {
-            let count = saved[table as usize].count_hooks(chain, rule);
+        for (_, chain, rule) in HOOKS.into_iter().filter(|hook| hook.0 == table) {
+            let count = saved.count_hooks(chain, rule);
             for _ in 0..count.abs_diff(1) {
                 let change = || self.runtime.block_on(self.commands.hook(table, chain, rule, count == 0)).map(|()| 0);
                 // The crate does not say which process wrote, as a small commit must.
@@ -241,13 +261,12 @@ impl Dataplane for Iptables {
         };
 
         let mut wrote = false;
-        for table in Table::ALL {
+        // Translations come before the refusals that they replace go. Without any, the filter's accepts must be there first.
+        let is_translating = saved[Table::Nat as usize].is_hooked(Table::Nat);
+        for table in if is_translating { [Table::Nat, Table::Filter] } else { [Table::Filter, Table::Nat] } {
             let chains = self.trees.all_chains(table, host, ports, guards);
-            let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
-            let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
-            wrote |= self.write(table, chains, unused)?;
+            wrote |= self.mend(table, chains, &saved[table as usize])?;
         }
-        wrote |= self.mend_hooks(&saved)?;
         _ = allow_loopback_node_ports(host).inspect_err(|error| tracing::warn!("{error}"));
         self.count_rules();
         let [nat, _] = saved;

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::fixed::{REFUSALS, REJECT, TRANSLATIONS};
+use super::chain::Table;
+use super::fixed::{HOOKS, REFUSALS, REJECT, TRANSLATIONS};
 use super::rules::is_ours;
 use crate::dataplane::digest::Digest;
 use crate::dataplane::survey::{Count, Fate, Survey};
@@ -13,7 +14,7 @@ pub struct Saved {
     /// The digest of each of Fairlead's chains.
     pub chains: HashMap<String, Digest>,
     /// The rules of built-in chains that jump to Fairlead's, each with its chain.
-    pub hooks: Vec<(String, String)>,
+    hooks: Vec<(String, String)>,
     pub frontends: Vec<FrontendKey>,
     pub has_accounting: bool,
 }
@@ -36,6 +37,10 @@ impl Saved {
             }
         }
         saved
+    }
+
+    pub fn is_hooked(&self, table: Table) -> bool {
+        HOOKS.iter().any(|(of, chain, rule)| *of == table && self.count_hooks(chain, rule) > 0)
     }
 
     pub fn count_hooks(&self, chain: &str, rule: &str) -> usize {

@@ -93,9 +93,11 @@ fn listen(address: SocketAddr, protocol: Protocol) -> io::Result<(Socket, u16)> 
         socket.set_freebind_v6(true)?;
     }
     // For TCP this only passes over the last run's closed connections. For UDP it would share the port.
-    socket.set_reuse_address(protocol == Protocol::Tcp)?;
+    // Set before a bind to any port, it would narrow the kernel's search to a quarter of the range, which soon fills.
+    socket.set_reuse_address(protocol == Protocol::Tcp && address.port() != 0)?;
     socket.bind(&address.into())?;
     if protocol == Protocol::Tcp {
+        socket.set_reuse_address(true)?;
         super::tcp::tune(&socket)?;
         socket.listen(BACKLOG)?;
     }
