@@ -91,8 +91,11 @@ static __always_inline bool has_output_hook(struct net *net, bool ipv4)
 	if (count > MAX_LSM_HOOKS)
 		return true;
 
-	// The pointers to each hook's registration follow the array of hooks.
-	struct nf_hook_ops **registrations = (void *)&entries->hooks + count * bpf_core_type_size(struct nf_hook_entry);
+	// The pointers to each hook's registration follow the array of hooks. Linux 6.1 allows no such arithmetic on a
+	// typed pointer, but does on a copy that has passed through a helper.
+	struct nf_hook_entries *copy = 0;
+	bpf_probe_read_kernel(&copy, sizeof(copy), &entries);
+	struct nf_hook_ops **registrations = (void *)&copy->hooks + count * bpf_core_type_size(struct nf_hook_entry);
 	for (int index = 0; index < MAX_LSM_HOOKS && index < count; index++) {
 		struct nf_hook_ops *hook = 0;
 

@@ -47,7 +47,8 @@ fn cure(error: &(dyn Cause + 'static)) -> &'static str {
     match causes(error).find_map(|it| it.downcast_ref::<io::Error>()).map(io::Error::kind) {
         Some(io::ErrorKind::PermissionDenied) => "; run with CAP_SYS_ADMIN and CAP_NET_ADMIN",
         Some(io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
-            "; this needs Linux 5.15 or later with CONFIG_CGROUP_BPF, not in confidentiality lockdown"
+            "; this needs Linux 5.15 or later (5.18 for XDP, and for the edge path on arm64) with CONFIG_CGROUP_BPF, \
+             not in confidentiality lockdown"
         }
         _ => "",
     }

@@ -83,6 +83,8 @@ static __always_inline long translate(struct __sk_buff *skb, struct packet *it, 
 	return it->piece != LATER_FRAGMENT && (adjust_checksum(skb, it, leg) || write_ports(skb, it, &leg->to));
 }
 
+// As the program writes directly, the kernel first unshares the head of any cloned packet, also one that is passed on.
+// A NIC's packets are not clones.
 static __always_inline long rewrite_headers(void *network, void *end, const struct leg *leg, const bool ipv6)
 {
 	struct transport *transport = network + (ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr));
