@@ -8,8 +8,8 @@ use tracing::{Level, error, warn};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::config::{self, Config, Task};
-use crate::{agent, handover, inspect};
+use crate::config::{self, Config, Mode, Task};
+use crate::{agent, handover, inspect, node};
 
 pub(crate) const FAILED: i32 = 1;
 pub(crate) const MISUSED: i32 = 2;
@@ -48,6 +48,9 @@ pub fn run() -> i32 {
         Ok(config) => config,
         Err(invalid) => return misuse(invalid),
     };
+    if config.mode != Mode::Userspace {
+        node::allocator::keep_small();
+    }
     start_logging(&config);
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
     let result = match &config.task {

@@ -1,6 +1,7 @@
 //! The host itself: its addresses, its ports, and the right to write its rules.
 
 pub mod addresses;
+pub mod allocator;
 pub mod bridges;
 pub mod held_ports;
 pub mod lock;

@@ -51,15 +51,22 @@ impl Due {
         let by_backend = self.removed_backends.iter().map(|it| Filter { server_address: Some(it.ip()), ..base });
         let by_port = |key: &FrontendKey| Filter { destination_port: Some(key.port), ..base };
         let by_frontend = |key: &FrontendKey| Filter { destination_address: key.address, ..by_port(key) };
-        let choices: [BTreeSet<Filter>; 3] = [
-            by_backend.filter(|_| !self.wide && family == Family::V4).collect(),
-            self.keys.iter().map(by_frontend).collect(),
-            self.keys.iter().map(by_port).collect(),
+        let choices = [
+            few(by_backend.filter(|_| !self.wide && family == Family::V4)),
+            few(self.keys.iter().map(by_frontend)),
+            few(self.keys.iter().map(by_port)),
         ];
         // Unanswered connects are few, so they need no narrower filter.
-        let narrow = choices.into_iter().filter(|it| protocol == Protocol::Udp && (1..=MAX_DUMPS).contains(&it.len()));
+        let narrow = choices.into_iter().flatten().filter(|_| protocol == Protocol::Udp);
         narrow.min_by_key(BTreeSet::len).unwrap_or([base].into())
     }
+}
+
+/// The distinct filters, if there are some and not too many.
+fn few(mut filters: impl Iterator<Item = Filter>) -> Option<BTreeSet<Filter>> {
+    let mut distinct = BTreeSet::new();
+    let fits = filters.all(|filter| !distinct.insert(filter) || distinct.len() <= MAX_DUMPS);
+    (fits && !distinct.is_empty()).then_some(distinct)
 }
 
 impl Ledger {
