@@ -32,7 +32,7 @@ parity:
 	LAB_PROGRAM=kube-proxy $(MAKE) scenarios
 
 soak:
-	LAB_SOAK=1 $(MAKE) scenarios ARGS=endurance::
+	LAB_SOAK=1 $(MAKE) scenarios ARGS=endurance::,a_kill_at_any_moment,a_list_that_never_ends,maps_grow
 
 # PROFILE=release builds the image as it ships.
 test-image:

@@ -49,6 +49,8 @@ pub fn table(Section { title, rows }: &Section) -> String {
 }
 
 fn cell(row: &Row, measure: Measure) -> String {
+    // This ratio is judged to within a few per cent.
+    let number = |value: f64| if measure == Measure::PodOverDirect { format!("{value:.3}") } else { number(value) };
     match row.figures.get(&measure) {
         None => String::new(),
         Some(it) if it.samples == 1 => number(it.median),

@@ -120,6 +120,13 @@ impl Socket {
         result.map_err(Error::during("subscribe to notifications"))
     }
 
+    /// Lets about this many bytes of notifications wait. Memory is taken only while they do.
+    pub fn set_queue_len(&mut self, length: usize) -> Result<(), Error> {
+        setsockopt(&self.inner, sockopt::RcvBufForce, &length)
+            .or_else(|_| setsockopt(&self.inner, sockopt::RcvBuf, &length))
+            .map_err(|errno| Error::during("enlarge the receive buffer")(errno.into()))
+    }
+
     /// Calls `visit` with each waiting notification. Returns whether the queue overflowed and lost some.
     pub fn notifications(&mut self, mut visit: impl FnMut(Message<'_>)) -> Result<bool, Error> {
         let mut overflowed = false;

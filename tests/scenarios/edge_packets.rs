@@ -4,6 +4,7 @@ use std::io::Read;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use nix::{libc, setsockopt_impl, sockopt_impl};
 use socket2::{Socket, Type};
 
 use crate::edge_support::*;
@@ -17,11 +18,13 @@ scenarios! {
     a_narrow_hop_beyond_the_node_is_crossed: edge_only().bridged(),
     a_sender_that_leaves_fragmenting_to_routers_gets_through: edge_only().wired(Wiring::Vxlan),
     a_reset_out_of_sequence_ends_no_flow: at_one_hook(),
- a_flow_that_has_lost_its_client_expires_early: at_one_hook(),
- our_udp_masquerade_keeps_off_node_ports: at_one_hook(),
+    a_flow_that_has_lost_its_client_expires_early: at_one_hook(),
+    our_udp_masquerade_keeps_off_node_ports: at_one_hook(),
     xdp_sends_only_what_the_device_delivers:
         edge_only().bridged().except(|it| it.edge == Some(Hook::Tc), "it is about XDP"),
 }
+
+sockopt_impl!(NoChecksum, SetOnly, libc::SOL_SOCKET, libc::SO_NO_CHECK, bool);
 
 /// The sum of some of the host's network counters.
 fn statistic(host: &Host, pattern: &str) -> u64 {
@@ -74,6 +77,10 @@ fn checksums_are_right_with_and_without_offload(lab: &Lab<'_>) {
     let before = packets(&proxy, hook);
     (0..50).for_each(|_| pinned.reaches(&lab.b));
     assert!(packets(&proxy, hook) >= before + 180.0, "{}", counters(&proxy));
+
+    // An IPv4 datagram may have none, and must not gain a wrong one.
+    nix::sys::socket::setsockopt(&pinned.0[0], NoChecksum, &true).unwrap();
+    (0..5).for_each(|_| pinned.reaches(&lab.b));
     assert_eq!([&lab.outside, &lab.node2, &lab.b].map(|host| statistic(host, "*CsumErrors")), [0; 3]);
 }
 

@@ -9,17 +9,31 @@ scenarios! {
     what_another_program_adds_is_removed: own_feature(),
     a_firewall_reload_is_repaired_with_its_flows: own_feature(),
     a_program_that_keeps_fighting_is_backed_off: own_feature().except(has_edge, SAME_WITH_EDGE),
+    repairs_are_counted_and_backed_off_under_churn: own_feature().except(has_edge, SAME_WITH_EDGE),
+    drift_is_found_when_its_notification_is_lost: own_feature().except(is_legacy, "legacy iptables has no notifications"),
     without_drift_nothing_is_written: own_feature(),
     a_kill_at_any_moment_loses_nothing: own_feature().not_relayed("a relay's connections end with its process"),
     failed_writes_lose_no_change_and_fail_livez: own_feature(),
     a_service_that_the_kernel_refuses_is_isolated: own_feature(),
- ipv6_that_cannot_be_translated_matters_only_once_it_is_needed: own_feature().iptables_only(),
+    ipv6_that_cannot_be_translated_matters_only_once_it_is_needed: own_feature().iptables_only(),
+    ipv6_that_cannot_be_translated_is_not_filtered: own_feature().iptables_only(),
 }
 
 const REPAIRS: &str = "fairlead_repairs_total";
 
 fn iptables(lab: &Lab<'_>, arguments: &str) -> String {
     format!("iptables-{} --wait -t nat {arguments}", lab.subject.variant().name())
+}
+
+fn is_legacy(subject: Subject) -> bool {
+    subject.mode == Mode::Iptables(Variant::Legacy)
+}
+
+fn flush_services(lab: &Lab<'_>) -> String {
+    match lab.subject.is_iptables() {
+        true => iptables(lab, "-F FL-SERVICES"),
+        false => "nft flush chain ip fairlead services".into(),
+    }
 }
 
 fn what_another_program_adds_is_removed(lab: &Lab<'_>) {
@@ -57,22 +71,45 @@ fn a_firewall_reload_is_repaired_with_its_flows(lab: &Lab<'_>) {
 }
 
 fn a_program_that_keeps_fighting_is_backed_off(lab: &Lab<'_>) {
+    fight(lab, || {});
+}
+
+fn repairs_are_counted_and_backed_off_under_churn(lab: &Lab<'_>) {
+    let (busy, mut turn) = (lab.apply(lab.service("busy", Tcp).in_families(&[V4]).to(&[&lab.a])), 0);
+    fight(lab, || {
+        turn += 1;
+        lab.apply_endpoints(busy.clone().to(&[[&lab.a, &lab.b][turn % 2]]));
+    });
+}
+
+fn fight(lab: &Lab<'_>, mut meanwhile: impl FnMut()) {
     let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).exposed().to(&[&lab.a]));
     let proxy = lab.start(&["--iptables-sync-period=10s"]);
-    let damage = if lab.subject.is_iptables() {
-        iptables(lab, "-F FL-SERVICES")
-    } else {
-        "nft flush chain ip fairlead services".into()
-    };
-    let fight = format!("for round in $(seq 2000); do {damage}; sleep 0.05; done");
+    let fight = format!("for round in $(seq 2000); do {}; sleep 0.05; done", flush_services(lab));
     let fighter = Process::start("fighter", lab.node1.command("sh").args(["-c", &fight]));
-    eventually_within(Duration::from_secs(60), "many repairs", || {
-        require(proxy.metrics().sum(REPAIRS) >= 15.0, "fewer")
-    });
-    holds_for(Duration::from_secs(2), "repairs come seldom", || {
-        require(proxy.metrics().sum(REPAIRS) <= 17.0, proxy.log())
-    });
+    let mut repairs = || {
+        meanwhile();
+        proxy.metrics().sum(REPAIRS)
+    };
+    eventually_within(Duration::from_secs(60), "many repairs", || require(repairs() >= 15.0, "fewer"));
+    holds_for(Duration::from_secs(2), "repairs come seldom", || require(repairs() <= 17.0, proxy.log()));
+    // A read-back that is not counted as a repair is not backed off either.
+    let read_backs = proxy.metrics().sum("kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"}");
+    assert!(read_backs <= proxy.metrics().sum(REPAIRS) * 2.0, "{read_backs} read-backs: {}", proxy.log());
     drop(fighter);
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
+}
+
+fn drift_is_found_when_its_notification_is_lost(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).exposed().to(&[&lab.a]));
+    let proxy = lab.start(&["--iptables-sync-period=5m"]);
+    proxy.signal(nix::sys::signal::SIGSTOP);
+    lab.node1.sh("echo \"table ip other { set large { type mark; elements = { $(seq -s, 100000) }; }; }\" | nft -f -");
+    lab.node1.sh(&flush_services(lab));
+    let lost = lab.node1.sh("awk 'NR > 1 { lost += $9 } END { print lost }' /proc/net/netlink");
+    proxy.signal(nix::sys::signal::SIGCONT);
+    assert_ne!(lost.trim(), "0");
+    proxy.counts(REPAIRS, 1.0);
     lab.outside.reaches(&web.balancer(), &[&lab.a]);
 }
 
@@ -185,4 +222,16 @@ fn ipv6_that_cannot_be_translated_matters_only_once_it_is_needed(lab: &Lab<'_>) 
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
     lab.client.reaches(&web.cluster().only(V4), &[&lab.a]);
     lab.node1.gets_status(localhost(10256), "/livez", 503);
+}
+
+fn ipv6_that_cannot_be_translated_is_not_filtered(lab: &Lab<'_>) {
+    let mut command = lab.subject.command(&lab.node1);
+    let patterns = with_choosy_restore(lab, command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")));
+    std::fs::write(patterns, "MASQUERADE\n").unwrap();
+    let [v4, v6] = ["iptables", "ip6tables"].map(|it| format!("{it}-{}-restore", lab.subject.variant().name()));
+    lab.node1.sh(&format!("cd {:?}/bin; sed -i s/{v4}/{v6}/ {v4}; mv {v4} {v6}", lab.folder));
+    let proxy = Proxy::spawn(&lab.node1, &mut command);
+    proxy.logs("no Service needs them yet");
+    let rules = lab.node1.sh(&format!("ip6tables-{}-save", lab.subject.variant().name()));
+    assert!(!rules.contains("-j FL-FORWARD"), "{rules}");
 }

@@ -9,8 +9,8 @@ scenarios! {
     rolling_back_needs_no_step: own_feature(),
     what_the_new_mode_lacks_is_warned_of: own_feature().in_one_mode(),
     loopback_stays_guarded_without_the_right_to_close_it: own_feature().iptables_only(),
- a_kube_proxy_that_came_later_is_not_left_to_win: own_feature().in_one_mode(),
- a_chain_that_another_program_uses_stays: own_feature().in_one_mode(),
+    a_kube_proxy_that_came_later_is_not_left_to_win: own_feature().in_one_mode(),
+    a_chain_that_another_program_uses_stays: own_feature().in_one_mode(),
     cleanup_is_refused_beside_the_agent_and_without_privilege: own_feature().in_one_mode(),
     localhost_node_ports_are_relayed_on_request: own_feature().except(Subject::is_iptables, "it translates them"),
 }

@@ -213,9 +213,10 @@ fn no_connect_sees_a_half_written_list(lab: &Lab<'_>) {
 
 fn maps_grow_while_connections_go_on(lab: &Lab<'_>) {
     let endpoints = many_endpoints(lab, &lab.a, 1);
+    let (services, ports) = if crate::endurance::is_soak() { (100, 500) } else { (20, 100) };
     let service = |number| {
         let ports =
-            Vec::from_iter((0..100).map(|it| json!({"name": format!("p{it}"), "port": 80 + it, "protocol": "TCP"})));
+            Vec::from_iter((0..ports).map(|it| json!({"name": format!("p{it}"), "port": 80 + it, "protocol": "TCP"})));
         let service =
             Service::numbered(&format!("s{number}"), number, Tcp).in_families(&[V4]).with(json!({"ports": ports}));
         Service { target_port: 9000, ..service.to_endpoints(endpoints.clone()) }
@@ -225,13 +226,13 @@ fn maps_grow_while_connections_go_on(lab: &Lab<'_>) {
     let proxy = start_on_manifests(lab, &path);
     let (idle, first_capacity) = (Stream::open(&lab.client, service(1).cluster().addresses[0]), 1024);
     Traffic::survives(&lab.client, &service(1).cluster(), &[&lab.a], || {
-        save(&path, &Vec::from_iter((1..=20).flat_map(|number| service(number).objects())));
-        proxy.counts("fairlead_service_ports", 2000.0);
+        save(&path, &Vec::from_iter((1..=services).flat_map(|number| service(number).objects())));
+        proxy.counts("fairlead_service_ports", f64::from(services * ports));
     });
     assert!(socket_pages(&proxy).keys().count() > 10 * first_capacity);
-    for number in 1..=20 {
+    for number in 1..=services {
         is_counted(&proxy, "translated", &lab.a, || {
-            lab.client.probe(service(number).cluster().port(179).addresses[0], Tcp)
+            lab.client.probe(service(number).cluster().port(79 + ports).addresses[0], Tcp)
         });
     }
     idle.is_alive();

@@ -121,7 +121,8 @@ fn a_second_instance_stands_by_and_takes_over(lab: &Lab<'_>) {
 
 fn flushed_rules_are_repaired(lab: &Lab<'_>) {
     let dns = lab.apply(lab.service("dns", Udp).exposed().to(&[&lab.a]));
-    let proxy = lab.start(&["--iptables-sync-period=2s"]);
+    // No periodic comparison comes to help.
+    let proxy = lab.start(&["--iptables-sync-period=5m"]);
     let flow = PinnedUdp::open(&lab.client, &dns.external());
     let cluster_ip = dns.cluster_ips()[V4];
     let damage = match lab.subject.mode {

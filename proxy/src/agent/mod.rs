@@ -148,6 +148,7 @@ impl Agent {
             reporter: reporter.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
+            sync_period: config.sync_period,
             min_sync_period: config.min_sync_period,
         };
         let syncing = tokio::task::spawn_blocking(move || {

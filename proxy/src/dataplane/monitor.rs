@@ -9,6 +9,8 @@ use crate::model::{Family, PerFamily};
 
 const NOTIFICATIONS: u32 = libc::NFNLGRP_NFTABLES as u32;
 const GENERATION: u16 = 1;
+/// Room for a neighbour's commit of some 20,000 elements, as an overflow costs a read-back.
+const QUEUE_LEN: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Touched {
@@ -33,6 +35,7 @@ pub struct Monitor {
 impl Monitor {
     pub fn open(is_about_us: fn(&Message<'_>, Family) -> bool) -> Result<Self, Error> {
         let mut listener = Socket::open()?;
+        listener.set_queue_len(QUEUE_LEN)?;
         listener.subscribe(NOTIFICATIONS, true)?;
         let (touched, compared_at) = Default::default();
         Ok(Self { listener, asker: Socket::open()?, is_about_us, touched, own_commits: 0, compared_at })

@@ -53,3 +53,24 @@ impl Alarm {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn each_commit_rings_once() {
+        let (kernel, bell) = UnixDatagram::pair().unwrap();
+        let mut alarm = Alarm::new(Some(bell.into()));
+        for commits in [true, true, false] {
+            let before = alarm.deaf_until;
+            if commits {
+                kernel.send(b"commit").unwrap();
+            }
+            alarm.ring(Duration::MAX).await;
+            assert_eq!(alarm.deaf_until > before, commits);
+        }
+    }
+}

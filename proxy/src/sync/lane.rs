@@ -143,7 +143,7 @@ impl Lane {
             self.held_ports.iter_mut().for_each(HeldPorts::retry);
             self.health_checks.retry(notices);
         }
-        let may_repair = self.last_repair.elapsed() >= self.back_off(self.repairs.saturating_sub(FREE_REPAIRS));
+        let may_repair = self.until_next_repair().is_zero();
         let may_look =
             self.reconcile.is_none() && (thorough || (may_repair && self.last_check.elapsed() >= DRIFT_PAUSE));
         self.owes_a_look = !may_look;
@@ -169,7 +169,7 @@ impl Lane {
         let (started, family, metrics) = (Instant::now(), self.family, self.shared.metrics.clone());
         let mut changes: Vec<Change> = std::mem::take(&mut self.pending).into_values().collect();
         let (result, histogram) = match self.reconcile {
-            Some(reason) => (self.read_back(model, reason, changes.is_empty()), &metrics.full_sync_duration),
+            Some(reason) => (self.read_back(model, reason, &changes), &metrics.full_sync_duration),
             None => (self.dataplane.update(&changes), &metrics.partial_sync_duration),
         };
         for histogram in [histogram, &metrics.sync_duration] {
@@ -194,11 +194,21 @@ impl Lane {
         self.succeeded(&changes, notices);
     }
 
-    fn read_back(&mut self, model: &Model, reason: Reason, was_up_to_date: bool) -> Result<(), Error> {
+    fn read_back(&mut self, model: &Model, reason: Reason, changes: &[Change]) -> Result<(), Error> {
+        let is_repair = match reason {
+            Reason::Start | Reason::HostChanged => false,
+            Reason::Suspicion if changes.is_empty() => true,
+            // With the changes in, whatever is still to write is another program's doing.
+            Reason::Suspicion if self.failures == 0 => {
+                self.dataplane.update(changes).is_ok() || self.dataplane.needs_reconcile(false)
+            }
+            // A write fails when what it builds on has been removed.
+            Reason::Suspicion | Reason::Failure => self.dataplane.needs_reconcile(false),
+        };
         let ports: Vec<_> = model.ports(self.family).cloned().collect();
         self.dataplane.set_local_addresses(model.local_addresses());
         let reconciled = self.dataplane.reconcile(&model.host(self.family), &ports)?;
-        if reason == Reason::Suspicion && reconciled.wrote && was_up_to_date {
+        if is_repair && reconciled.wrote {
             let in_a_row = self.last_repair.elapsed() < self.shared.sync_period.saturating_mul(2);
             self.repairs = if in_a_row { self.repairs.saturating_add(1) } else { 1 };
             self.last_repair = Instant::now();
@@ -212,7 +222,7 @@ impl Lane {
         let was_partial = self.reconcile.is_none();
         self.reconcile = self.reconcile.or(Some(Reason::Failure));
         self.failures = self.failures.saturating_add(1);
-        let delay = self.back_off(self.failures);
+        let delay = self.back_off(self.failures).max(self.until_next_repair());
         self.retry_at = Instant::now() + delay;
         // Many nodes of IPv4 clusters have IPv6 switched on, and no means to translate it.
         if self.family == Family::V6
@@ -268,6 +278,10 @@ impl Lane {
         self.dataplane.set_local_addresses(&self.local_addresses);
         self.shared.sweeper.set_local_addresses(&model.host(self.family), &self.local_addresses);
         self.health_checks.set_addresses(model.health_check_addresses(self.family), notices);
+    }
+
+    fn until_next_repair(&self) -> Duration {
+        self.back_off(self.repairs.saturating_sub(FREE_REPAIRS)).saturating_sub(self.last_repair.elapsed())
     }
 
     /// Doubles with each attempt, up to the sync period.

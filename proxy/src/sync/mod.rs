@@ -36,7 +36,7 @@ pub struct SyncLoop {
     pub reporter: Reporter,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
-
+    pub sync_period: Duration,
     pub min_sync_period: Duration,
 }
 
@@ -50,7 +50,7 @@ pub enum Role {
 
 impl SyncLoop {
     pub fn run(mut self) {
-        // With a timer of its own, a tick wakes this thread alone.
+        // With a runtime of its own, a tick or a commit wakes this thread alone.
         let runtime = Builder::new_current_thread().enable_all().build().expect("the runtime starts");
         let mut alarm = runtime.block_on(async { Alarm::new(self.bell.take()) });
         let started = Timestamp::now();
@@ -100,8 +100,7 @@ impl SyncLoop {
 
     /// Waits for updates or the alarm, and then takes all that have gathered.
     fn receive(&mut self, runtime: &Runtime, alarm: &mut Alarm, started: Timestamp) {
-        let at_most = if self.min_sync_period.is_zero() { Duration::MAX } else { self.min_sync_period };
-
+        let at_most = if self.min_sync_period.is_zero() { self.sync_period } else { self.min_sync_period };
         let mut messages = Vec::new();
         runtime.block_on(async {
             tokio::select! {

@@ -24,7 +24,7 @@ pub const LOOPBACK_GUARD: &str =
 /// An empty chain that names the version of the layout.
 const LAYOUT_MARKER: &str = "FL-LAYOUT-1";
 
-/// The rules in built-in chains. Masquerading is in place before anything asks for it.
+/// The rules in built-in chains. Within the nat table, masquerading is in place before anything asks for it.
 pub const HOOKS: [(Table, &str, &str); 6] = [
     (Table::Nat, "POSTROUTING", "-j FL-POSTROUTING"),
     (Table::Filter, "INPUT", "-j FL-INPUT"),

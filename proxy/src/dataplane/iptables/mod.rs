@@ -263,7 +263,10 @@ impl Dataplane for Iptables {
         let mut wrote = false;
         // Translations come before the refusals that they replace go. Without any, the filter's accepts must be there first.
         let is_translating = saved[Table::Nat as usize].is_hooked(Table::Nat);
-        for table in if is_translating { [Table::Nat, Table::Filter] } else { [Table::Filter, Table::Nat] } {
+        // Where IPv6 cannot be translated, that must fail before the filter is hooked.
+        let is_untried = host.family == Family::V6 && self.written[Table::Nat as usize].is_empty();
+        let nat_first = is_translating || (is_untried && !self.accepts(&["-j MASQUERADE".into()]));
+        for table in if nat_first { [Table::Nat, Table::Filter] } else { [Table::Filter, Table::Nat] } {
             let chains = self.trees.all_chains(table, host, ports, guards);
             wrote |= self.mend(table, chains, &saved[table as usize])?;
         }

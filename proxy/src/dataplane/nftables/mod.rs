@@ -23,6 +23,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -45,6 +46,8 @@ use crate::model::{Change, Family, FrontendKey, Host, List, PortId, ServicePort}
 
 const TABLE: &str = "fairlead";
 const ELEMENTS_PER_PIECE: usize = 2048;
+/// The rest between read-backs for lost notifications, which a busy neighbour could otherwise make endless.
+const DOUBT_PAUSE: Duration = Duration::from_millis(400);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -54,6 +57,8 @@ pub enum Error {
     Refused { family: Family, parts: Vec<Part>, source: io::Error },
     #[error("another program wrote to the {0} table {TABLE} while it was being read")]
     Contended(Family),
+    #[error("cannot start a thread: {0}; raise the pod's limit on processes")]
+    Thread(io::Error),
 }
 
 fn cure(error: &io::Error) -> &'static str {
@@ -84,6 +89,7 @@ pub struct Nftables {
     contents: Contents,
     /// Each chain as it was last written, with the digest that its rules then read back as.
     written: HashMap<String, (Chain, Digest)>,
+    last_reconcile: Instant,
 }
 
 impl Nftables {
@@ -95,6 +101,7 @@ impl Nftables {
             host: None,
             contents: Contents::new(options),
             written: HashMap::new(),
+            last_reconcile: Instant::now(),
         }
     }
 
@@ -186,7 +193,8 @@ impl Nftables {
         // The kernel takes one piece while the next is encoded. After a failure it gets no more, and so no hooks.
         let (pieces, encoded) = std::sync::mpsc::sync_channel(0);
         std::thread::scope(|scope| {
-            let writer = scope.spawn(|| encoded.into_iter().try_for_each(|piece| kernel.submit(piece)));
+            let write = || encoded.into_iter().try_for_each(|piece| kernel.submit(piece));
+            let writer = std::thread::Builder::new().spawn_scoped(scope, write).map_err(Error::Thread)?;
             let mut count = 0;
             self.contents.each_element(host, |element| {
                 batch.add(&element);
@@ -253,6 +261,7 @@ impl Dataplane for Nftables {
         };
         self.note_written(kernel, chains)?;
         kernel.ensure_marker(self.family)?;
+        self.last_reconcile = Instant::now();
         Ok(reconciled)
     }
 
@@ -273,7 +282,9 @@ impl Dataplane for Nftables {
     }
 
     fn needs_reconcile(&mut self, thorough: bool) -> bool {
-        self.kernel.lock().was_touched(self.family, thorough)
+        let mut kernel = self.kernel.lock();
+        kernel.was_touched(self.family, thorough)
+            && (thorough || self.last_reconcile.elapsed() >= DOUBT_PAUSE || kernel.was_surely_touched(self.family))
     }
 
     fn slots(&mut self, port: &PortId, list: crate::model::List) -> Vec<std::net::SocketAddr> {
