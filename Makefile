@@ -1,6 +1,7 @@
 # Each target installs what it lacks. ARGS goes to the scenario runner or the benchmark.
 AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
-IMAGE = $(abspath $(or $(CARGO_TARGET_DIR),target))/image
+TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
+IMAGE = $(TARGET)/image
 
 .PHONY: build setup demo manifests test scenarios parity soak test-image test-package test-kernel bench bench-edge lint
 
@@ -14,7 +15,7 @@ setup:
 demo:
 	scripts/setup.sh build lab
 	cargo build --locked --workspace
-	scripts/as-root.sh "$${CARGO_TARGET_DIR:-target}/debug/demo"
+	scripts/as-root.sh "$(TARGET)/debug/demo"
 
 manifests:
 	scripts/setup.sh chart
@@ -31,8 +32,9 @@ scenarios: setup
 parity:
 	LAB_PROGRAM=kube-proxy $(MAKE) scenarios
 
-soak:
-	LAB_SOAK=1 $(MAKE) scenarios ARGS=endurance::,a_kill_at_any_moment,a_list_that_never_ends,maps_grow
+soak: build
+	LAB_SOAK=1 LAB_BINARY="$(TARGET)/release/fairlead" $(MAKE) scenarios \
+		ARGS=endurance::,a_kill_at_any_moment,a_list_that_never_ends,maps_grow
 
 # PROFILE=release builds the image as it ships.
 test-image:
@@ -49,11 +51,11 @@ test-kernel:
 bench: setup
 	scripts/setup.sh bench
 	cargo build --locked --release --workspace --bin fairlead --bin fairlead-bench
-	scripts/as-root.sh "$${CARGO_TARGET_DIR:-target}/release/fairlead-bench" $(ARGS)
+	scripts/as-root.sh "$(TARGET)/release/fairlead-bench" $(ARGS)
 
 bench-edge: setup
 	cargo build --locked --release --workspace --bin fairlead --bin edge
-	scripts/as-root.sh "$${CARGO_TARGET_DIR:-target}/release/edge" $(ARGS)
+	scripts/as-root.sh "$(TARGET)/release/edge" $(ARGS)
 
 lint:
 	scripts/setup.sh build
