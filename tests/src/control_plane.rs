@@ -132,7 +132,11 @@ impl ControlPlane {
     #[track_caller]
     pub fn apply(&self, object: &Value) {
         let path = path_of(object);
-        match self.request("PUT", &path, object) {
+        let written = match object["kind"].as_str() {
+            Some("Service") => self.replace_current(&path, object),
+            _ => self.request("PUT", &path, object),
+        };
+        match written {
             Ok(_) => {}
             Err(error) if error.contains("NotFound") => _ = self.must("POST", &collection_of(object), object),
             Err(error) => panic!("PUT {path}: {error}"),
@@ -194,6 +198,15 @@ impl ControlPlane {
         // The request runs on the runtime's own thread, which is in the fabric's namespace.
         let request = self.runtime.spawn(send(self.api().client.clone(), method, path.to_owned(), body.clone()));
         self.runtime.block_on(request).expect("the request ends")
+    }
+
+    /// Without a version, the server may try an update on its stale cache first. That attempt keeps the NodePorts that
+    /// it allocates, and the next one finds them taken.
+    fn replace_current(&self, path: &str, object: &Value) -> Result<String, String> {
+        let current: Value = serde_json::from_str(&self.request("GET", path, &Value::Null)?).expect("JSON");
+        let mut object = object.clone();
+        object["metadata"]["resourceVersion"] = current["metadata"]["resourceVersion"].clone();
+        self.request("PUT", path, &object)
     }
 
     fn wait_until_ready(&self) {
