@@ -213,27 +213,35 @@ fn no_connect_sees_a_half_written_list(lab: &Lab<'_>) {
 
 fn maps_grow_while_connections_go_on(lab: &Lab<'_>) {
     let endpoints = many_endpoints(lab, &lab.a, 1);
-    let (services, ports) = if crate::endurance::is_soak() { (100, 500) } else { (20, 100) };
-    let service = |number| {
+    let service = |number, ports: u16, backends: usize| {
         let ports =
             Vec::from_iter((0..ports).map(|it| json!({"name": format!("p{it}"), "port": 80 + it, "protocol": "TCP"})));
         let service =
             Service::numbered(&format!("s{number}"), number, Tcp).in_families(&[V4]).with(json!({"ports": ports}));
-        Service { target_port: 9000, ..service.to_endpoints(endpoints.clone()) }
+        Service { target_port: 9000, ..service.to_endpoints(endpoints[..backends].to_vec()) }
     };
-    let path = lab.folder.join("services.yaml");
-    save(&path, &service(1).objects());
+    // Each step adds this many Services, of so many ports and backends.
+    let steps = [(20, 100, 50), (if crate::endurance::is_soak() { 100 } else { 2 }, 500, 2)];
+    let (path, first) = (lab.folder.join("services.yaml"), service(1, 1, 50));
+    let mut objects = first.objects();
+    save(&path, &objects);
     let proxy = start_on_manifests(lab, &path);
-    let (idle, first_capacity) = (Stream::open(&lab.client, service(1).cluster().addresses[0]), 1024);
-    Traffic::survives(&lab.client, &service(1).cluster(), &[&lab.a], || {
-        save(&path, &Vec::from_iter((1..=services).flat_map(|number| service(number).objects())));
-        proxy.counts("fairlead_service_ports", f64::from(services * ports));
+    let (idle, first_capacity) = (Stream::open(&lab.client, first.cluster().addresses[0]), 1024);
+    let (mut numbers, mut service_ports, mut last_ports) = (2.., 1, Vec::new());
+    Traffic::survives(&lab.client, &first.cluster(), &[&lab.a], || {
+        for (services, ports, backends) in steps {
+            for added in numbers.by_ref().take(services).map(|number| service(number, ports, backends)) {
+                objects.extend(added.objects());
+                last_ports.push(added.cluster().port(79 + ports).addresses[0]);
+                service_ports += ports;
+            }
+            save(&path, &objects);
+            proxy.counts("fairlead_service_ports", f64::from(service_ports));
+        }
     });
     assert!(socket_pages(&proxy).keys().count() > 10 * first_capacity);
-    for number in 1..=services {
-        is_counted(&proxy, "translated", &lab.a, || {
-            lab.client.probe(service(number).cluster().port(79 + ports).addresses[0], Tcp)
-        });
+    for address in last_ports {
+        is_counted(&proxy, "translated", &lab.a, || lab.client.probe(address, Tcp));
     }
     idle.is_alive();
 }
