@@ -51,10 +51,11 @@ fn the_health_check_counts_ready_local_endpoints(lab: &Lab<'_>) {
 }
 
 fn the_health_check_listens_on_node_port_addresses_only(lab: &Lab<'_>) {
-    let _proxy = lab.start(&["--nodeport-addresses=10.244.1.0/24,fd00:244:1::/64"]);
+    lab.node1.ip("address add 172.20.0.1/32 dev eth0");
+    let _proxy = lab.start(&["--nodeport-addresses=172.20.0.0/24,fd00:20::/64"]);
     let web = lab.apply(balanced(lab));
 
-    lab.client.gets_status(check_on(ip("10.244.1.1"), &web), "/", 200);
+    lab.client.gets_status(check_on(ip("172.20.0.1"), &web), "/", 200);
     lab.client.is_refused(&Target::new(&lab.node1.addresses, web.health_check_port(), Tcp));
 }
 

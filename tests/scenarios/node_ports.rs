@@ -63,11 +63,12 @@ fn primary_and_cidrs_select_addresses(lab: &Lab<'_>) {
 
 fn keywords_mix_with_cidrs(lab: &Lab<'_>) {
     second_address(lab, "add");
+    lab.node1.ip("address add 172.20.0.1/32 dev eth0");
     let (web, proxy) =
-        (web(lab), lab.start(&["--nodeport-addresses=primary,localhost", "--nodeport-addresses=10.244.1.0/24"]));
+        (web(lab), lab.start(&["--nodeport-addresses=primary,localhost", "--nodeport-addresses=172.20.0.0/24"]));
     let loopback = Target::at("127.0.0.1", web.node_port_number(), Tcp);
     lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.a]);
-    lab.outside.reaches(&Target::at("10.244.1.1", web.node_port_number(), Tcp), &[&lab.a]);
+    lab.outside.reaches(&Target::at("172.20.0.1", web.node_port_number(), Tcp), &[&lab.a]);
     lab.outside.is_refused(&on_second(&web));
     if lab.subject.is_iptables() {
         lab.node1.reaches(&loopback, &[&lab.a])

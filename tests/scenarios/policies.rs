@@ -18,22 +18,26 @@ scenarios! {
     an_interface_prefix_detects_pods: wired(Wiring::Routed),
 }
 
+/// Towards a local pod, masquerading shows the bridge's address. Without a bridge it leaves the node's own.
+fn from_node_to_pod(lab: &Lab<'_>) -> Seen {
+    if lab.wiring == Wiring::Routed { Seen::Client } else { Seen::Masqueraded }
+}
+
 fn cluster_ip_with_cluster_policy(lab: &Lab<'_>) {
     let _proxy = lab.start(&[]);
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a, &lab.b]));
     lab.client.reaches_as(&web.cluster(), &[&lab.a, &lab.b], kept(lab));
     lab.outside.reaches_as(&web.cluster(), &[&lab.a, &lab.b], Seen::Masqueraded);
 
-    // Towards a local pod, masquerading shows the bridge's address in place of the node's.
     let web = lab.apply_endpoints(web.to(&[&lab.a]));
-    lab.node1.reaches_as(&web.cluster(), &[&lab.a], Seen::Masqueraded);
+    lab.node1.reaches_as(&web.cluster(), &[&lab.a], from_node_to_pod(lab));
 }
 
 fn cluster_ip_with_local_policy(lab: &Lab<'_>) {
     let _proxy = lab.start(&[]);
     let web = lab.apply(lab.service("web", Tcp).internal_local().to(&[&lab.a, &lab.b]));
     lab.client.reaches_as(&web.cluster(), &[&lab.a], kept(lab));
-    lab.node1.reaches_as(&web.cluster(), &[&lab.a], Seen::Masqueraded);
+    lab.node1.reaches_as(&web.cluster(), &[&lab.a], from_node_to_pod(lab));
     lab.outside.reaches_as(&web.cluster(), &[&lab.a], Seen::Masqueraded);
 
     let web = lab.apply_endpoints(web.to(&[&lab.b]));
@@ -49,7 +53,7 @@ fn external_frontends_with_cluster_policy(lab: &Lab<'_>) {
     }
 
     let web = lab.apply_endpoints(web.to(&[&lab.a]));
-    web.externals(&lab.node1).iter().for_each(|target| lab.node1.reaches_as(target, &[&lab.a], Seen::Masqueraded));
+    web.externals(&lab.node1).iter().for_each(|target| lab.node1.reaches_as(target, &[&lab.a], from_node_to_pod(lab)));
 }
 
 fn external_frontends_with_local_policy(lab: &Lab<'_>) {
@@ -62,7 +66,7 @@ fn external_frontends_with_local_policy(lab: &Lab<'_>) {
     }
 
     let web = lab.apply_endpoints(web.to(&[&lab.a]));
-    lab.node1.reaches_as(&web.balancer(), &[&lab.a], Seen::Masqueraded);
+    lab.node1.reaches_as(&web.balancer(), &[&lab.a], from_node_to_pod(lab));
     lab.a.reaches_as(&web.balancer(), &[&lab.a], Seen::Masqueraded);
 
     let web = lab.apply_endpoints(web.to(&[&lab.b]));
