@@ -10,6 +10,7 @@ scenarios! {
     a_pinned_flow_follows_the_target_port,
     a_one_way_flow_follows_too,
     a_flow_from_before_the_service_is_taken_in,
+    a_first_reply_after_the_sweep_does_not_pin_the_flow: differs("kube-proxy does not look again after a sweep"),
     a_flow_to_an_emptied_or_deleted_service_reaches_nobody: differs("kube-proxy leaves it with the old backend"),
     changes_made_while_the_proxy_was_down_are_swept: differs("kube-proxy never clears a deleted Service's flows"),
     only_the_removed_backends_flows_move,
@@ -82,6 +83,23 @@ fn a_flow_from_before_the_service_is_taken_in(lab: &Lab<'_>) {
     flows.tell();
     lab.apply_endpoints(dns.to(&[&lab.a]));
     flows.reaches(&lab.a);
+}
+
+fn a_first_reply_after_the_sweep_does_not_pin_the_flow(lab: &Lab<'_>) {
+    let (_proxy, target) = (lab.start(&[]), Target::new(&lab.outside.addresses, 80, Udp));
+    let slow_servers = Vec::from_iter(target.addresses.iter().map(|it| lab.outside.client_socket(Some(*it), *it, Udp)));
+    let flow = PinnedUdp::open(&lab.client, &target);
+    flow.tell();
+    eventually("the node tracks both flows", || require(flow_ids(&lab.node1, &target).len() == 2, "fewer"));
+
+    let claim = json!({"externalIPs": Family::ALL.map(|family| lab.outside.addresses[family])});
+    lab.apply(lab.service("dns", Udp).with(claim).to(&[&lab.a]));
+    for (server, client) in slow_servers.iter().zip(&flow.0) {
+        let own = Target { addresses: Vec::from_iter(server.local_addr().unwrap().as_socket()), protocol: Udp };
+        eventually("the flow is swept", || require(flow_ids(&lab.node1, &own).is_empty(), "its entry"));
+        server.send_to(b"late", &client.local_addr().unwrap()).unwrap();
+    }
+    flow.reaches(&lab.a);
 }
 
 fn a_flow_to_an_emptied_or_deleted_service_reaches_nobody(lab: &Lab<'_>) {

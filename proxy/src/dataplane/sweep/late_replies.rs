@@ -23,11 +23,8 @@ pub struct LateReplies {
 
 impl LateReplies {
     pub fn deleting(&mut self, flow: &Flow<'_>) {
-        if flow.protocol == Protocol::Udp as u8
-            && flow.answered
-            && !flow.is_translated()
-            && self.flows.len() < MAX_FLOWS
-        {
+        // An unanswered flow counts too, as its first reply may be the one on its way.
+        if flow.protocol == Protocol::Udp as u8 && !flow.is_translated() && self.flows.len() < MAX_FLOWS {
             self.flows.insert((flow.destination, flow.client));
             (self.looks, self.next_look) = (0, Some(Instant::now() + PAUSES[0]));
         }
