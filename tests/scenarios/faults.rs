@@ -11,6 +11,8 @@ scenarios! {
     a_program_that_keeps_fighting_is_backed_off: own_feature().except(has_edge, SAME_WITH_EDGE),
     repairs_are_counted_and_backed_off_under_churn: own_feature().except(has_edge, SAME_WITH_EDGE),
     drift_is_found_when_its_notification_is_lost: own_feature().except(is_legacy, "legacy iptables has no notifications"),
+    drift_during_a_write_is_not_taken_for_part_of_it: own_feature().iptables_only(),
+    a_write_is_not_taken_for_drift: own_feature().iptables_only(),
     without_drift_nothing_is_written: own_feature(),
     a_kill_at_any_moment_loses_nothing: own_feature().not_relayed("a relay's connections end with its process"),
     failed_writes_lose_no_change_and_fail_livez: own_feature(),
@@ -111,6 +113,43 @@ fn drift_is_found_when_its_notification_is_lost(lab: &Lab<'_>) {
     assert_ne!(lost.trim(), "0");
     proxy.counts(REPAIRS, 1.0);
     lab.outside.reaches(&web.balancer(), &[&lab.a]);
+}
+
+fn drift_during_a_write_is_not_taken_for_part_of_it(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).to(&[&lab.a]));
+    let (proxy, _) = start_choosy(lab, &["--iptables-sync-period=5m"]);
+    for (repairs, damage, backend) in [
+        (1.0, "-F FL-SERVICES", &lab.b),
+        (2.0, "-I FL-SERVICES -j RETURN", &lab.a),
+        (3.0, "-D PREROUTING -j FL-SERVICES", &lab.b),
+    ] {
+        during_the_next_restore(lab, &iptables(lab, damage));
+        lab.apply_endpoints(web.clone().to(&[backend]));
+        proxy.counts(REPAIRS, repairs);
+        lab.client.reaches(&web.cluster(), &[backend]);
+    }
+}
+
+fn a_write_is_not_taken_for_drift(lab: &Lab<'_>) {
+    let name = format!("iptables-{}-save", lab.subject.variant().name());
+    let (real, wrapper, saves) = (program(&name), lab.folder.join(name), lab.folder.join("saves"));
+    let script = format!("#!/bin/sh\necho \"$@\" >> {saves:?}; exec {real:?} \"$@\"");
+    lab.node1.sh(&format!("cat > {wrapper:?} <<'END'\n{script}\nEND\nchmod +x {wrapper:?}"));
+    let mut command = lab.subject.command(&lab.node1);
+    command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).arg("--iptables-sync-period=5m");
+    command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", lab.folder.display()));
+    let _proxy = Proxy::spawn(&lab.node1, &mut command).synced(&Family::ALL);
+
+    let web = lab.apply(lab.service("web", Tcp).exposed().sticky(60));
+    lab.client.is_refused(&web.cluster());
+    let web = lab.apply_endpoints(web.to(&[&lab.a, &lab.b]));
+    lab.client.reaches(&lab.apply_endpoints(web.clone().to(&[&lab.b])).cluster(), &[&lab.b]);
+    lab.api.delete(&web.object);
+    lab.client.reaches(&web.external(), &[lab.elsewhere]);
+    holds_for(Duration::from_secs(1), "the nat table is read back at the start only", || {
+        let saves = std::fs::read_to_string(&saves).unwrap();
+        require(saves.matches("nat").count() == 1, saves)
+    });
 }
 
 fn without_drift_nothing_is_written(lab: &Lab<'_>) {

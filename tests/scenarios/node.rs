@@ -57,18 +57,27 @@ pub fn stand_in_for_limits(lab: &Lab<'_>) -> [PathBuf; 2] {
 }
 
 /// Makes `command` find an iptables-restore that refuses every script with a line that matches the returned file's.
+/// It also serves [`during_the_next_restore`].
 pub fn with_choosy_restore(lab: &Lab<'_>, command: &mut Command) -> PathBuf {
     let (folder, patterns) = (lab.folder.join("bin"), lab.folder.join("refused"));
     let name = format!("iptables-{}-restore", lab.subject.variant().name());
     let (real, wrapper) = (program(&name), folder.join(name));
     if !wrapper.exists() {
+        let intruder = lab.folder.join("intruder");
         let script = format!(
-            r#"script=$(cat); if echo "$script" | grep -qf {patterns:?}; then echo refused >&2; exit 1; fi; exec {real:?} "$@" <<< "$script""#
+            r#"script=$(cat); if echo "$script" | grep -qf {patterns:?}; then echo refused >&2; exit 1; fi
+            if [ -e {intruder:?} ]; then sh {intruder:?}; rm {intruder:?}; fi
+            exec {real:?} "$@" <<< "$script""#
         );
         lab.node1.sh(&format!(": > {patterns:?}; mkdir {folder:?}; cat > {wrapper:?} <<'END'\n#!/bin/bash\n{script}\nEND\nchmod +x {wrapper:?}"));
     }
     command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", folder.display()));
     patterns
+}
+
+/// Runs `command` once, after the proxy has begun its next write. Needs [`with_choosy_restore`].
+pub fn during_the_next_restore(lab: &Lab<'_>, command: &str) {
+    std::fs::write(lab.folder.join("intruder"), command).unwrap();
 }
 
 /// Makes every write to the IPv4 rules fail, until it is dropped. The iptables mode needs [`with_choosy_restore`].

@@ -19,6 +19,7 @@ scenarios! {
     maps_grow_while_connections_go_on: except(is_not_ebpf, NOT_EBPF),
     a_connection_and_its_peer_name_outlive_the_agent: except(is_not_ebpf, NOT_EBPF),
     a_detached_link_and_an_altered_map_are_repaired: except(is_not_ebpf, NOT_EBPF),
+    an_altered_map_is_repaired_while_services_come_and_go: except(is_not_ebpf, NOT_EBPF),
     a_mount_that_cannot_serve_is_named: except(is_not_ebpf, NOT_EBPF),
     replies_leave_by_the_uplink_that_a_cni_marked: not_relayed("relayed traffic is not forwarded").bridged(),
 }
@@ -278,6 +279,24 @@ fn a_detached_link_and_an_altered_map_are_repaired(lab: &Lab<'_>) {
     });
     each_is_counted(&proxy, "translated", &lab.client, &web, &lab.b);
     lab.client.is_dropped(&ghost.cluster());
+}
+
+fn an_altered_map_is_repaired_while_services_come_and_go(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).to(&[&lab.b]));
+    let busy = lab.service("busy", Tcp).in_families(&[V4]).to(&[&lab.a]);
+    let proxy = lab.start(&["--iptables-sync-period=5m"]);
+    let mut pages = socket_pages(&proxy);
+    let (key, _) = pages.iter().flatten().find(|(key, _)| key[12..16] == [10, 97, 0, 1]).unwrap();
+    let churn = || lab.api.delete(&lab.apply(busy.clone()).object);
+    for repairs in [1.0, 2.0, 3.0] {
+        (0..5).for_each(|_| churn());
+        pages.remove(&key).unwrap();
+        eventually("a repair", || {
+            churn();
+            require(proxy.metrics().sum("fairlead_repairs_total") == repairs, proxy.log())
+        });
+    }
+    each_is_counted(&proxy, "translated", &lab.client, &web, &lab.b);
 }
 
 fn a_mount_that_cannot_serve_is_named(lab: &Lab<'_>) {

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use aya::maps::IterableMap;
 
+use super::charge::{Baseline, Charge};
 use super::layout::{Outcome, Page, PageKey, SLOTS};
 use crate::endpoint::Endpoint;
 use crate::growing::Growing;
@@ -39,18 +40,18 @@ pub struct Frontends {
     counts: [usize; 2],
     written: HashMap<Endpoint, Written>,
     last_list: u32,
-    /// The memory that the kernel charged for the map at the last look, unless this process has resized it since.
-    charged: Option<String>,
+    /// The pages of all that is written.
+    entries: usize,
+    baseline: Baseline,
 }
 
 impl Frontends {
     pub(super) fn new(pages: Growing<PageKey, Page>) -> Self {
-        Self { pages, counts: [0; 2], written: HashMap::new(), last_list: 0, charged: None }
+        Self { pages, counts: [0; 2], written: HashMap::new(), last_list: 0, entries: 0, baseline: Baseline::default() }
     }
 
     pub fn reserve(&mut self, more: usize) -> Result<(), Error> {
         self.written.reserve(more);
-        self.charged = None;
         self.pages.reserve(self.written.len() + more)
     }
 
@@ -63,14 +64,15 @@ impl Frontends {
         }
         self.last_list = list;
         let written = Written { list, pages: pages(offer, list).len() as u32, digest };
-        if self.written.get(&frontend).is_none_or(|old| old.pages != written.pages || old.pages > 1) {
-            self.charged = None;
-        }
         for (index, page) in pages(offer, list).enumerate().rev() {
             self.pages.insert(&key(frontend, list, index as u32), &page)?;
         }
+        self.entries += written.pages as usize;
         match self.written.insert(frontend, written) {
-            Some(old) => (1..old.pages).for_each(|index| self.pages.remove(&key(frontend, old.list, index))),
+            Some(old) => {
+                self.entries -= old.pages as usize;
+                (1..old.pages).for_each(|index| self.pages.remove(&key(frontend, old.list, index)));
+            }
             None => self.counts[usize::from(SocketAddr::from(frontend).is_ipv6())] += 1,
         }
         Ok(true)
@@ -78,7 +80,7 @@ impl Frontends {
 
     pub fn remove(&mut self, frontend: SocketAddr) {
         if let Some(old) = self.written.remove(&frontend.into()) {
-            self.charged = None;
+            self.entries -= old.pages as usize;
             self.counts[usize::from(frontend.ip().to_canonical().is_ipv6())] -= 1;
             (0..old.pages).for_each(|index| self.pages.remove(&key(frontend.into(), old.list, index)));
         }
@@ -105,17 +107,14 @@ impl Frontends {
         )
     }
 
-    /// A cheap sign that another program has added or deleted an entry. Kernels before 6.4 give none.
-    pub fn was_resized(&mut self) -> bool {
-        let description =
-            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.pages.map.map().fd().as_fd().as_raw_fd()));
-        let now =
-            description.ok().and_then(|text| Some(text.lines().find(|line| line.starts_with("memlock:"))?.to_owned()));
-        std::mem::replace(&mut self.charged, now).is_some_and(|before| Some(before) != self.charged)
+    /// Whether another program may have added or deleted an entry since the last audit.
+    pub fn needs_audit(&self) -> bool {
+        !self.baseline.explains(self.charge())
     }
 
     /// Removes whatever another program has added or altered, and returns the frontends that must be set again.
     pub fn audit(&mut self) -> Vec<SocketAddr> {
+        let charge = self.charge();
         let is_known = |it: &PageKey| {
             let written = self.written.get(&it.frontend);
             written.is_some_and(|written| it.page < written.pages && *it == key(it.frontend, written.list, it.page))
@@ -135,11 +134,15 @@ impl Frontends {
             place = next;
         }
         strays.iter().for_each(|key| self.pages.remove(key));
-        self.charged = None;
         let altered = self.written.iter().filter(|(frontend, written)| digests.get(frontend) != Some(&written.digest));
         let altered: Vec<SocketAddr> = altered.map(|(frontend, _)| (*frontend).into()).collect();
         altered.iter().for_each(|frontend| self.remove(*frontend));
+        self.baseline.audited(charge, altered.is_empty() && strays.is_empty());
         altered.into_iter().chain(strays.iter().map(|key| key.frontend.into())).collect()
+    }
+
+    fn charge(&self) -> Charge {
+        Charge::of(self.pages.map.map().fd().as_fd(), self.entries)
     }
 
     fn read_pages(&self, frontend: Endpoint) -> impl Iterator<Item = Page> {

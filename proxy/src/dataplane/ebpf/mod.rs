@@ -151,7 +151,6 @@ impl Dataplane for Ebpf {
         self.path.lock().frontends.reserve(self.ports.len().saturating_sub(before.len()))?;
         reconciled.wrote |= self.write(self.ports.values())?;
         reconciled.wrote |= self.path.lock().attach()?;
-        self.path.lock().frontends.was_resized();
         Ok(reconciled)
     }
 
@@ -174,9 +173,8 @@ impl Dataplane for Ebpf {
         {
             let frontends = &mut self.path.lock().frontends;
             // One comparison covers both families.
-            if frontends.was_resized() || (thorough && self.family == Family::V4) {
+            if frontends.needs_audit() || (thorough && self.family == Family::V4) {
                 self.was_tampered_with |= !frontends.audit().is_empty();
-                frontends.was_resized();
             }
             // The other family's audit may have removed an altered frontend of this one.
             self.was_tampered_with |= frontends.count(self.family == Family::V6) != self.ports.len();

@@ -17,8 +17,18 @@ use crate::model::{Family, PerFamily};
 #[derive(Clone)]
 pub enum Drift {
     Nft(Arc<Mutex<Monitor>>),
-    /// The sizes after Fairlead's last write, unless another program's came before it.
+    /// The sizes after Fairlead's last write, unless another program wrote before it or during it.
     Legacy(Box<PerFamily<Option<[Option<Footprint>; 2]>>>),
+}
+
+/// What a write is expected to do, so that another program's at the same time can be told from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Effect {
+    pub table: Table,
+    /// In the entries of a legacy table.
+    pub growth: isize,
+    /// Whether its notifications might overflow the queue.
+    pub is_large: bool,
 }
 
 fn is_about_us(message: &Message<'_>, family: Family) -> bool {
@@ -28,8 +38,8 @@ fn is_about_us(message: &Message<'_>, family: Family) -> bool {
         && (i32::from(message.command()) == NFT_MSG_DELTABLE || mentions("FL-") || chain == Some(PORTMAP_MARK))
 }
 
-fn footprints(family: Family) -> Option<[Option<Footprint>; 2]> {
-    Some(Table::ALL.map(|table| footprint::of(family, table)))
+fn footprints(family: Family) -> [Option<Footprint>; 2] {
+    Table::ALL.map(|table| footprint::of(family, table))
 }
 
 impl Drift {
@@ -48,15 +58,22 @@ impl Drift {
     pub(super) fn own(
         &mut self,
         family: Family,
-        is_large: bool,
+        effect: Effect,
         write: impl FnOnce() -> Result<u32, Error>,
     ) -> Result<(), Error> {
         match self {
-            Self::Nft(monitor) => monitor.lock().own(is_large, write),
+            Self::Nft(monitor) => monitor.lock().own(effect.is_large, write),
             Self::Legacy(known) => {
-                let was_untouched = known[family] == footprints(family);
-                let result = write();
-                known[family] = footprints(family).filter(|_| was_untouched);
+                let (before, result, after) = (footprints(family), write(), footprints(family));
+                let is_as_expected = |table: Table| {
+                    let (before, after) = (before[table as usize], after[table as usize]);
+                    match table == effect.table && result.is_ok() {
+                        true => footprint::entries(after) - footprint::entries(before) == effect.growth,
+                        false => after == before,
+                    }
+                };
+                let was_alone = known[family] == Some(before) && Table::ALL.into_iter().all(is_as_expected);
+                known[family] = was_alone.then_some(after);
                 result.map(drop)
             }
         }
@@ -65,7 +82,7 @@ impl Drift {
     pub(super) fn touched(&mut self, family: Family) -> Touched {
         match self {
             Self::Nft(monitor) => monitor.lock().touched(family),
-            Self::Legacy(known) if known[family] == footprints(family) => Touched::No,
+            Self::Legacy(known) if known[family] == Some(footprints(family)) => Touched::No,
             Self::Legacy(_) => Touched::Perhaps,
         }
     }
@@ -79,7 +96,7 @@ impl Drift {
     pub(super) fn comparing(&mut self, family: Family) {
         match self {
             Self::Nft(monitor) => monitor.lock().comparing(family),
-            Self::Legacy(known) => known[family] = footprints(family),
+            Self::Legacy(known) => known[family] = Some(footprints(family)),
         }
     }
 }

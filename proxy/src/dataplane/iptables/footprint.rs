@@ -24,8 +24,11 @@ pub fn of(family: Family, table: Table) -> Option<Footprint> {
     (result == 0).then_some(info)
 }
 
-pub fn entries(family: Family, table: Table) -> usize {
-    of(family, table)
-        .and_then(|info| info[76..].first_chunk().copied())
-        .map_or(0, |bytes| u32::from_ne_bytes(bytes) as usize)
+pub fn entries(footprint: Option<Footprint>) -> isize {
+    footprint.and_then(|info| info[76..].first_chunk().copied()).map_or(0, |bytes| u32::from_ne_bytes(bytes) as isize)
+}
+
+/// A chain takes an entry for each rule, one for its head and one for its end.
+pub fn entries_of_chain(rules: usize) -> isize {
+    rules as isize + 2
 }

@@ -22,8 +22,10 @@ use tokio::task::JoinHandle;
 pub use self::chain::{Chain, Table, scripts};
 pub use self::commands::{Commands, Variant};
 pub use self::drift::Drift;
+use self::drift::Effect;
 use self::fixed::{Guards, HOOKS};
 pub use self::fixed::{LOOPBACK_GUARD, PORTMAP_MARK};
+use self::footprint::entries_of_chain;
 use self::saved::Saved;
 pub use self::saved::target_of;
 use self::trees::Trees;
@@ -95,9 +97,13 @@ pub fn render(host: &Host, ports: &[Arc<ServicePort>]) -> String {
     Table::ALL.map(table).concat()
 }
 
+fn hooks_of(table: Table) -> impl Iterator<Item = (&'static str, &'static str)> {
+    HOOKS.into_iter().filter(move |hook| hook.0 == table).map(|(_, chain, rule)| (chain, rule))
+}
+
 /// `script`, which also puts in the table's hooks.
 fn with_hooks(table: Table, script: &str) -> String {
-    let hooks = HOOKS.iter().filter(|hook| hook.0 == table).map(|(_, chain, rule)| format!("-I {chain} {rule}\n"));
+    let hooks = hooks_of(table).map(|(chain, rule)| format!("-I {chain} {rule}\n"));
     format!("{}{}COMMIT\n", script.trim_end_matches("COMMIT\n"), String::from_iter(hooks))
 }
 
@@ -118,25 +124,24 @@ impl Iptables {
         }
     }
 
-    fn restore(&mut self, table: Table, chains: &[Chain], unused: &[String]) -> Result<(), Error> {
-        self.run(&scripts(self.commands.variant, table, chains, unused), unused)
-    }
-
-    fn run(&mut self, scripts: &[String], unused: &[String]) -> Result<(), Error> {
+    /// Legacy has one script at most, so the growth is that script's.
+    fn run(&mut self, scripts: &[String], effect: Effect) -> Result<(), Error> {
         scripts.iter().try_for_each(|script| {
-            // Declaring a chain deletes its rules, so a short script too may have a long echo.
-            let is_large = script.len() > SMALL_SCRIPT_LEN || !unused.is_empty();
-            self.drift.own(self.commands.family, is_large, || self.runtime.block_on(self.commands.restore(script)))
+            let effect = Effect { is_large: effect.is_large || script.len() > SMALL_SCRIPT_LEN, ..effect };
+            self.drift.own(self.commands.family, effect, || self.runtime.block_on(self.commands.restore(script)))
         })
     }
 
     /// Whether the kernel takes these rules, in a chain that nothing leads to.
     fn accepts(&mut self, rules: &[String]) -> bool {
+        let (variant, table, growth) = (self.commands.variant, Table::Nat, entries_of_chain(rules.len()));
         let trial = Chain::new("FL-TRIAL", rules.iter().cloned());
-        let accepted = self.restore(Table::Nat, std::slice::from_ref(&trial), &[]).is_ok();
+        let addition = scripts(variant, table, std::slice::from_ref(&trial), &[]);
+        let accepted = self.run(&addition, Effect { table, growth, is_large: false }).is_ok();
         if accepted {
+            let removal = scripts(variant, table, &[], &[trial.name]);
             // The next reconcile removes one that stays.
-            _ = self.restore(Table::Nat, &[], &[trial.name]);
+            _ = self.run(&removal, Effect { table, growth: -growth, is_large: true });
         }
         accepted
     }
@@ -146,27 +151,37 @@ impl Iptables {
         !self.accepts(rules) && self.accepts(&[]) && !self.accepts(rules) && self.accepts(&[])
     }
 
-    /// A flush, told from the size alone: a legacy table has an entry for each rule and two for each chain.
+    /// A flush, told from the size alone.
     fn has_lost_rules(&self) -> bool {
         Table::ALL.into_iter().any(|table| {
-            let own: usize = self.written[table as usize].values().map(|digest| digest.rules + 2).sum();
-            self.commands.variant == Variant::Legacy && footprint::entries(self.commands.family, table) < own
+            let own = self.written[table as usize].values().map(|digest| entries_of_chain(digest.rules)).sum();
+            self.commands.variant == Variant::Legacy
+                && footprint::entries(footprint::of(self.commands.family, table)) < own
         })
     }
 
     /// The scripts that write those of `chains` that differ from the kernel's and delete `unused`. They must be run.
-    fn differences(&mut self, table: Table, mut chains: Vec<Chain>, unused: &mut Vec<String>) -> Vec<String> {
-        let written = &mut self.written[table as usize];
+    fn differences(&mut self, table: Table, mut chains: Vec<Chain>, mut unused: Vec<String>) -> (Vec<String>, Effect) {
+        let (written, mut growth) = (&mut self.written[table as usize], 0);
+        let entries = |digest: Option<Digest>| digest.map_or(0, |digest| entries_of_chain(digest.rules));
         chains.retain(|chain| {
-            let digest = chain.digest();
-            written.insert(chain.name.clone(), digest) != Some(digest)
+            let new = chain.digest();
+            let old = written.insert(chain.name.clone(), new);
+            growth += entries(Some(new)) - entries(old);
+            old != Some(new)
         });
-        unused.retain(|name| written.remove(name).is_some());
+        unused.retain(|name| {
+            let old = written.remove(name);
+            growth -= entries(old);
+            old.is_some()
+        });
         if let Some(audit) = &mut self.audit {
-            audit.unsettled.extend(chains.iter().map(|chain| &chain.name).chain(&*unused).cloned());
+            audit.unsettled.extend(chains.iter().map(|chain| &chain.name).chain(&unused).cloned());
         }
         self.rules_written[table as usize] += chains.iter().map(|chain| chain.rules.len()).sum::<usize>();
-        scripts(self.commands.variant, table, &chains, unused)
+        // Declaring a chain deletes its rules, so a short script too may have a long echo.
+        let effect = Effect { table, growth, is_large: !unused.is_empty() };
+        (scripts(self.commands.variant, table, &chains, &unused), effect)
     }
 
     fn count_rules(&mut self) {
@@ -183,30 +198,34 @@ impl Iptables {
         let touched = self.trees.take_touched(table);
         chains.extend(touched.0);
         unused.extend(touched.1);
-        let scripts = self.differences(table, chains, &mut unused);
-        self.run(&scripts, &unused)
+        let (scripts, effect) = self.differences(table, chains, unused);
+        self.run(&scripts, effect)
     }
 
     /// Brings a whole table up to date, and says whether it did anything.
     fn mend(&mut self, table: Table, chains: Vec<Chain>, saved: &Saved) -> Result<bool, Error> {
         let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
-        let mut unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
-        let mut scripts = self.differences(table, chains, &mut unused);
+        let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
+        let (mut scripts, mut effect) = self.differences(table, chains, unused);
         // Each further command would copy or validate the whole table again.
         let last = scripts.last_mut().filter(|_| !saved.is_hooked(table));
         let has_hooks = last.map(|last| *last = with_hooks(table, last)).is_some();
-        self.run(&scripts, &unused)?;
+        if has_hooks {
+            effect.growth += hooks_of(table).count() as isize;
+        }
+        self.run(&scripts, effect)?;
         Ok((!has_hooks && self.mend_hooks(table, saved)?) | !scripts.is_empty())
     }
 
     fn mend_hooks(&mut self, table: Table, saved: &Saved) -> Result<bool, Error> {
         let mut wrote = false;
-        for (_, chain, rule) in HOOKS.into_iter().filter(|hook| hook.0 == table) {
+        for (chain, rule) in hooks_of(table) {
             let count = saved.count_hooks(chain, rule);
             for _ in 0..count.abs_diff(1) {
                 let change = || self.runtime.block_on(self.commands.hook(table, chain, rule, count == 0)).map(|()| 0);
                 // The crate does not say which process wrote, as a small commit must.
-                self.drift.own(self.commands.family, true, change)?;
+                let effect = Effect { table, growth: if count == 0 { 1 } else { -1 }, is_large: true };
+                self.drift.own(self.commands.family, effect, change)?;
                 wrote = true;
             }
         }
