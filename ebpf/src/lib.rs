@@ -1,5 +1,6 @@
 //! Fairlead's BPF programs, embedded, and their typed loaders. Nothing here knows Kubernetes.
 
+mod charge;
 pub mod edge;
 mod endpoint;
 mod growing;

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use aya::maps::{LpmTrie, Map};
+
 use crate::edge_support::*;
-use crate::node::fairlead;
+use crate::node::{bpf_map, fairlead, hash_map};
 
 scenarios! {
     flows_survive_restarts_and_a_change_of_hook: at_one_hook(),
@@ -12,6 +14,7 @@ scenarios! {
     devices_are_followed: edge_only().bridged(),
     a_device_is_shared_with_another_program: at_one_hook(),
     a_detached_program_is_put_back: at_one_hook(),
+    deleted_entries_are_put_back: at_one_hook(),
     settings_that_cannot_work_are_refused: at_one_hook(),
 }
 
@@ -162,6 +165,27 @@ fn a_detached_program_is_put_back(lab: &Lab<'_>) {
         proxy.counts("fairlead_repairs_total", 1.0);
         open.iter().for_each(Stream::is_alive);
     }
+}
+
+fn deleted_entries_are_put_back(lab: &Lab<'_>) {
+    let web = remote(lab, Tcp);
+    let proxy = start(lab, &["--iptables-sync-period=5m"]);
+    let (mut frontends, mut slots) = (hash_map::<20, 8>(&proxy), hash_map::<28, 32>(&proxy));
+    let mut sources: LpmTrie<_, [u8; 20], u8> = Map::LpmTrie(bpf_map(&proxy, 24, 1)).try_into().unwrap();
+    let before = [frontends.keys().count(), slots.keys().count(), sources.keys().count()];
+    for map in 0..3 {
+        match map {
+            0 => frontends.remove(&frontends.keys().flatten().next().unwrap()).unwrap(),
+            1 => slots.remove(&slots.keys().flatten().next().unwrap()).unwrap(),
+            _ => sources.remove(&sources.keys().flatten().next().unwrap()).unwrap(),
+        }
+        eventually("every entry is back", || {
+            let now = [frontends.keys().count(), slots.keys().count(), sources.keys().count()];
+            require(now == before, (map, before, now))
+        });
+    }
+    proxy.counts("fairlead_repairs_total", 3.0);
+    lab.outside.reaches(&web.balancer(), &[&lab.b]);
 }
 
 fn settings_that_cannot_work_are_refused(lab: &Lab<'_>) {

@@ -126,11 +126,19 @@ fn number_in(description: &str, field: &str) -> u32 {
     description.lines().find_map(|line| line.strip_prefix(field)?.trim().parse().ok()).expect("the field")
 }
 
+/// The proxy's newest BPF map with keys and values of these sizes.
+pub fn bpf_map(proxy: &Proxy<'_>, key: usize, value: usize) -> MapData {
+    let maps = descriptors_with(proxy, &format!("key_size:\t{key}\nvalue_size:\t{value}\n"));
+    MapData::from_id(maps.iter().map(|it| number_in(it, "map_id:")).max().expect("the map")).unwrap()
+}
+
+pub fn hash_map<const KEY: usize, const VALUE: usize>(proxy: &Proxy<'_>) -> HashMap<MapData, [u8; KEY], [u8; VALUE]> {
+    Map::HashMap(bpf_map(proxy, KEY, VALUE)).try_into().unwrap()
+}
+
 /// The socket path's map of frontends.
 pub fn socket_pages(proxy: &Proxy<'_>) -> HashMap<MapData, [u8; 28], [u8; 272]> {
-    let ids =
-        descriptors_with(proxy, "key_size:\t28\nvalue_size:\t272\n").into_iter().map(|it| number_in(&it, "map_id:"));
-    Map::HashMap(MapData::from_id(ids.max().expect("the map")).unwrap()).try_into().unwrap()
+    hash_map(proxy)
 }
 
 /// Detaches the proxy's own connect4 program from the node's cgroup.

@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{LpmTrie, MapData};
+use aya::maps::{IterableMap, LpmTrie, MapData};
 use ipnet::IpNet;
 
 use super::layout::{Door, Frontend, Slot, SlotKey, Source};
 use crate::Error;
+use crate::charge::{Baseline, Charge};
 use crate::endpoint::mapped;
 use crate::growing::Growing;
 
@@ -53,6 +54,10 @@ pub struct Frontends {
     sources: LpmTrie<MapData, Source, u8>,
     written: HashMap<Door, Written>,
     last_list: u32,
+    slot_count: usize,
+    source_count: usize,
+    /// In the order of [`Self::charges`].
+    baselines: [Baseline; 3],
 }
 
 impl Frontends {
@@ -61,7 +66,8 @@ impl Frontends {
         slots: Growing<SlotKey, Slot>,
         sources: LpmTrie<MapData, Source, u8>,
     ) -> Self {
-        Self { frontends, slots, sources, written: HashMap::new(), last_list: 0 }
+        let (written, baselines) = Default::default();
+        Self { frontends, slots, sources, written, last_list: 0, slot_count: 0, source_count: 0, baselines }
     }
 
     /// Writes the offer under a new number, and then points the frontend at it. Returns whether it differed.
@@ -102,8 +108,14 @@ impl Frontends {
         (list, slots.map(|slot| (slot.backend.into(), slot.connections)).collect())
     }
 
+    /// Whether another program may have added or deleted an entry since the last audit.
+    pub fn needs_audit(&self) -> bool {
+        !self.baselines.iter().zip(self.charges()).all(|(baseline, charge)| baseline.explains(charge))
+    }
+
     /// Removes whatever another program has added or altered. Returns whether there was any.
     pub fn audit(&mut self) -> bool {
+        let charges = self.charges();
         let strays = Vec::from_iter(self.frontends.map.keys().flatten().filter(|door| !self.has(*door)));
         strays.iter().for_each(|door| self.frontends.remove(door));
 
@@ -118,10 +130,22 @@ impl Frontends {
         let altered = Vec::from_iter(self.written.iter().filter(|it| !is_intact(*it.0, it.1)).map(|(door, _)| *door));
         altered.iter().for_each(|door| self.remove(*door));
         ranges.iter().for_each(|(length, source)| _ = self.sources.remove(&Key::new(*length, *source)));
-        !(strays.is_empty() && altered.is_empty() && ranges.is_empty())
+        let was_intact = strays.is_empty() && altered.is_empty() && ranges.is_empty();
+        self.baselines.iter_mut().zip(charges).for_each(|(baseline, charge)| baseline.audited(charge, was_intact));
+        !was_intact
+    }
+
+    fn charges(&self) -> [Charge; 3] {
+        [
+            Charge::of(self.frontends.map.map(), self.written.len()),
+            Charge::of(self.slots.map.map(), self.slot_count),
+            Charge::of(self.sources.map(), self.source_count),
+        ]
     }
 
     fn write(&mut self, door: Door, new: &Written) -> Result<(), Error> {
+        self.slot_count += new.offer.backends.len();
+        self.source_count += new.offer.sources.len();
         for (key, &(backend, tag)) in new.slot_keys(door).zip(&new.offer.backends) {
             self.slots.insert(&key, &Slot { backend: backend.into(), tag, connections: 0 })?;
         }
@@ -132,6 +156,8 @@ impl Frontends {
     }
 
     fn erase_list(&mut self, door: Door, old: &Written) {
+        self.slot_count -= old.offer.backends.len();
+        self.source_count -= old.offer.sources.len();
         old.slot_keys(door).for_each(|key| self.slots.remove(&key));
         old.source_keys().for_each(|key| _ = self.sources.remove(&key));
     }

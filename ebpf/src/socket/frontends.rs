@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 
 use aya::maps::IterableMap;
 
-use super::charge::{Baseline, Charge};
 use super::layout::{Outcome, Page, PageKey, SLOTS};
+use crate::charge::{Baseline, Charge};
 use crate::endpoint::Endpoint;
 use crate::growing::Growing;
 use crate::{Error, sys};
@@ -142,7 +141,7 @@ impl Frontends {
     }
 
     fn charge(&self) -> Charge {
-        Charge::of(self.pages.map.map().fd().as_fd(), self.entries)
+        Charge::of(self.pages.map.map(), self.entries)
     }
 
     fn read_pages(&self, frontend: Endpoint) -> impl Iterator<Item = Page> {

@@ -2,7 +2,6 @@
 //!
 //! Its links are not pinned, so it ends with the process that loaded it.
 
-mod charge;
 mod frontends;
 mod layout;
 mod self_test;

@@ -152,7 +152,7 @@ impl Dataplane for Edge {
     }
 
     fn needs_reconcile(&mut self, thorough: bool) -> bool {
-        if thorough {
+        if thorough || self.keeper.with_frontends(|frontends| frontends.needs_audit()) == Some(true) {
             self.keeper.audit();
         }
         self.needs_repair |= self.keeper.take_damage(self.family);

@@ -2,7 +2,9 @@
 //!
 //! The charge rises by the same amount with each entry. Before Linux 6.4 that amount is zero, and there is no sign.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
+
+use aya::maps::MapData;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Charge {
@@ -12,8 +14,9 @@ pub struct Charge {
 }
 
 impl Charge {
-    pub fn of(map: BorrowedFd<'_>, entries: usize) -> Self {
-        let description = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_raw_fd())).unwrap_or_default();
+    pub fn of(map: &MapData, entries: usize) -> Self {
+        let path = format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd());
+        let description = std::fs::read_to_string(path).unwrap_or_default();
         let bytes = description.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
         Self { bytes: bytes.unwrap_or(0), entries: entries as i64 }
     }
