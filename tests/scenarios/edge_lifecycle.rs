@@ -14,7 +14,7 @@ scenarios! {
     devices_are_followed: edge_only().bridged(),
     a_device_is_shared_with_another_program: at_one_hook(),
     a_detached_program_is_put_back: at_one_hook(),
-    deleted_entries_are_put_back: at_one_hook(),
+    added_and_deleted_entries_are_repaired: at_one_hook(),
     settings_that_cannot_work_are_refused: at_one_hook(),
 }
 
@@ -167,24 +167,25 @@ fn a_detached_program_is_put_back(lab: &Lab<'_>) {
     }
 }
 
-fn deleted_entries_are_put_back(lab: &Lab<'_>) {
+fn added_and_deleted_entries_are_repaired(lab: &Lab<'_>) {
     let web = remote(lab, Tcp);
     let proxy = start(lab, &["--iptables-sync-period=5m"]);
     let (mut frontends, mut slots) = (hash_map::<20, 8>(&proxy), hash_map::<28, 32>(&proxy));
     let mut sources: LpmTrie<_, [u8; 20], u8> = Map::LpmTrie(bpf_map(&proxy, 24, 1)).try_into().unwrap();
     let before = [frontends.keys().count(), slots.keys().count(), sources.keys().count()];
-    for map in 0..3 {
-        match map {
+    for damage in 0..4 {
+        match damage {
             0 => frontends.remove(&frontends.keys().flatten().next().unwrap()).unwrap(),
             1 => slots.remove(&slots.keys().flatten().next().unwrap()).unwrap(),
+            2 => slots.insert([7; 28], [7; 32], 0).unwrap(),
             _ => sources.remove(&sources.keys().flatten().next().unwrap()).unwrap(),
         }
-        eventually("every entry is back", || {
+        eventually("the maps are as before", || {
             let now = [frontends.keys().count(), slots.keys().count(), sources.keys().count()];
-            require(now == before, (map, before, now))
+            require(now == before, (damage, before, now))
         });
     }
-    proxy.counts("fairlead_repairs_total", 3.0);
+    proxy.counts("fairlead_repairs_total", 4.0);
     lab.outside.reaches(&web.balancer(), &[&lab.b]);
 }
 

@@ -1,5 +1,6 @@
 //! Drift, crashes and failed writes, under traffic.
 
+use std::io::Write;
 use std::time::Duration;
 
 use crate::node::*;
@@ -12,6 +13,9 @@ scenarios! {
     repairs_are_counted_and_backed_off_under_churn: own_feature().except(has_edge, SAME_WITH_EDGE),
     drift_is_found_when_its_notification_is_lost: own_feature().except(is_legacy, "legacy iptables has no notifications"),
     drift_during_a_write_is_not_taken_for_part_of_it: own_feature().iptables_only(),
+    rules_exchanged_just_after_a_write_are_not_taken_for_it: own_feature()
+        .except(Subject::is_iptables, "its rules are compared as text")
+        .except(has_edge, SAME_WITH_EDGE),
     a_write_is_not_taken_for_drift: own_feature().iptables_only(),
     without_drift_nothing_is_written: own_feature(),
     a_kill_at_any_moment_loses_nothing: own_feature().not_relayed("a relay's connections end with its process"),
@@ -128,6 +132,23 @@ fn drift_during_a_write_is_not_taken_for_part_of_it(lab: &Lab<'_>) {
         proxy.counts(REPAIRS, repairs);
         lab.client.reaches(&web.cluster(), &[backend]);
     }
+}
+
+fn rules_exchanged_just_after_a_write_are_not_taken_for_it(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).exposed().to(&[&lab.a]));
+    let proxy = lab.start(&["--iptables-sync-period=1s"]);
+    let rules = lab.node1.sh("nft --json list chain ip fairlead services").matches(r#"{"rule":"#).count();
+    let exchange =
+        "flush chain ip fairlead services".to_owned() + &"; add rule ip fairlead services return".repeat(rules);
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let fighter = Process::start("fighter", lab.node1.command("nft").arg("--interactive").stdin(reader));
+    std::thread::scope(|scope| {
+        // Without a pause, so that its commit waits right behind the proxy's.
+        scope.spawn(move || (0..100_000).try_for_each(|_| writeln!(writer, "{exchange}")));
+        let _fighter = fighter;
+        proxy.counts(REPAIRS, 8.0);
+    });
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
 }
 
 fn a_write_is_not_taken_for_drift(lab: &Lab<'_>) {

@@ -118,6 +118,12 @@ impl Frontends {
         let charges = self.charges();
         let strays = Vec::from_iter(self.frontends.map.keys().flatten().filter(|door| !self.has(*door)));
         strays.iter().for_each(|door| self.frontends.remove(door));
+        let is_known = |key: &SlotKey| {
+            let frontend = self.written.get(&key.door).map(Written::frontend);
+            frontend.is_some_and(|frontend| key.list == frontend.list && key.index < frontend.count)
+        };
+        let stray_slots = Vec::from_iter(self.slots.map.keys().flatten().filter(|key| !is_known(key)));
+        stray_slots.iter().for_each(|key| self.slots.remove(key));
 
         let parts = |key: Key<Source>| (key.prefix_len(), key.data());
         let mut ranges = HashSet::<_>::from_iter(self.sources.keys().flatten().map(parts));
@@ -130,7 +136,7 @@ impl Frontends {
         let altered = Vec::from_iter(self.written.iter().filter(|it| !is_intact(*it.0, it.1)).map(|(door, _)| *door));
         altered.iter().for_each(|door| self.remove(*door));
         ranges.iter().for_each(|(length, source)| _ = self.sources.remove(&Key::new(*length, *source)));
-        let was_intact = strays.is_empty() && altered.is_empty() && ranges.is_empty();
+        let was_intact = strays.is_empty() && stray_slots.is_empty() && altered.is_empty() && ranges.is_empty();
         self.baselines.iter_mut().zip(charges).for_each(|(baseline, charge)| baseline.audited(charge, was_intact));
         !was_intact
     }

@@ -37,6 +37,8 @@ pub struct Frontends {
     pages: Growing<PageKey, Page>,
     /// By whether the frontend is IPv6.
     counts: [usize; 2],
+    /// Likewise, whether an audit has found damage.
+    damaged: [bool; 2],
     written: HashMap<Endpoint, Written>,
     last_list: u32,
     /// The pages of all that is written.
@@ -46,7 +48,8 @@ pub struct Frontends {
 
 impl Frontends {
     pub(super) fn new(pages: Growing<PageKey, Page>) -> Self {
-        Self { pages, counts: [0; 2], written: HashMap::new(), last_list: 0, entries: 0, baseline: Baseline::default() }
+        let (counts, damaged, written, baseline) = Default::default();
+        Self { pages, counts, damaged, written, last_list: 0, entries: 0, baseline }
     }
 
     pub fn reserve(&mut self, more: usize) -> Result<(), Error> {
@@ -111,8 +114,13 @@ impl Frontends {
         !self.baseline.explains(self.charge())
     }
 
-    /// Removes whatever another program has added or altered, and returns the frontends that must be set again.
-    pub fn audit(&mut self) -> Vec<SocketAddr> {
+    /// Whether an audit has removed something of this family since the last call.
+    pub fn take_damage(&mut self, ipv6: bool) -> bool {
+        std::mem::take(&mut self.damaged[usize::from(ipv6)])
+    }
+
+    /// Removes whatever another program has added or altered. An altered frontend must be set again.
+    pub fn audit(&mut self) {
         let charge = self.charge();
         let is_known = |it: &PageKey| {
             let written = self.written.get(&it.frontend);
@@ -122,7 +130,7 @@ impl Frontends {
             (Vec::new(), HashMap::<_, u64>::with_capacity(self.written.len()), Some(0));
         while let Some(from) = place {
             // A failure says nothing of the entries.
-            let Ok((entries, next)) = sys::read_batch(&self.pages.map, from, BATCH) else { return Vec::new() };
+            let Ok((entries, next)) = sys::read_batch(&self.pages.map, from, BATCH) else { return };
             for (key, page) in entries {
                 if is_known(&key) && page.list == self.written[&key.frontend].list {
                     *digests.entry(key.frontend).or_default() ^= digest_of(key.page, &page);
@@ -137,7 +145,9 @@ impl Frontends {
         let altered: Vec<SocketAddr> = altered.map(|(frontend, _)| (*frontend).into()).collect();
         altered.iter().for_each(|frontend| self.remove(*frontend));
         self.baseline.audited(charge, altered.is_empty() && strays.is_empty());
-        altered.into_iter().chain(strays.iter().map(|key| key.frontend.into())).collect()
+        for frontend in altered.into_iter().chain(strays.iter().map(|key| key.frontend.into())) {
+            self.damaged[usize::from(frontend.is_ipv6())] = true;
+        }
     }
 
     fn charge(&self) -> Charge {

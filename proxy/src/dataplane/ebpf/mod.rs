@@ -145,8 +145,9 @@ impl Dataplane for Ebpf {
         for frontend in before.keys().filter(|it| !self.ports.contains_key(it)).chain(self.ports.keys()) {
             self.note_ejections(before.get(frontend), self.ports.get(frontend));
         }
-        reconciled.wrote |=
-            !self.path.lock().frontends.audit().is_empty() | std::mem::take(&mut self.was_tampered_with);
+        self.path.lock().frontends.audit();
+        reconciled.wrote |= self.path.lock().frontends.take_damage(self.family == Family::V6)
+            | std::mem::take(&mut self.was_tampered_with);
         self.remove_unwanted(self.in_kernel().into_iter());
         self.path.lock().frontends.reserve(self.ports.len().saturating_sub(before.len()))?;
         reconciled.wrote |= self.write(self.ports.values())?;
@@ -174,10 +175,11 @@ impl Dataplane for Ebpf {
             let frontends = &mut self.path.lock().frontends;
             // One comparison covers both families.
             if frontends.needs_audit() || (thorough && self.family == Family::V4) {
-                self.was_tampered_with |= !frontends.audit().is_empty();
+                frontends.audit();
             }
-            // The other family's audit may have removed an altered frontend of this one.
-            self.was_tampered_with |= frontends.count(self.family == Family::V6) != self.ports.len();
+            let is_ipv6 = self.family == Family::V6;
+            // A frontend that could not be written is missing too.
+            self.was_tampered_with |= frontends.take_damage(is_ipv6) || frontends.count(is_ipv6) != self.ports.len();
         }
         self.beneath.needs_reconcile(thorough) || self.was_tampered_with || !self.path.lock().is_attached()
     }

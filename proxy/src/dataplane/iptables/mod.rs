@@ -42,6 +42,8 @@ const SMALL_SCRIPT_LEN: usize = 4096;
 const AUDIT_SHARE: u32 = 20;
 /// Comparisons this short need no rest after them.
 const CHEAP_AUDIT: Duration = Duration::from_millis(200);
+/// Nor do those of tables this small: if one is slow, it has waited for the lock or for a CPU.
+const CHEAP_AUDIT_LINES: usize = 5000;
 pub const ROUTE_LOCALNET: &str = "net/ipv4/conf/all/route_localnet";
 
 #[derive(Debug, thiserror::Error)]
@@ -85,6 +87,7 @@ struct Audit {
     saving: JoinHandle<(Result<[Saved; 2], Error>, Duration)>,
     /// Chains written since it began, of which it may show either version.
     unsettled: HashSet<String>,
+    is_periodic: bool,
 }
 
 /// The rules of a node that has none yet, as `iptables-restore` reads them.
@@ -336,11 +339,13 @@ impl Dataplane for Iptables {
             self.drift.comparing(family);
             let started = Instant::now();
             let saving = self.runtime.spawn(async move { (save(commands).await, started.elapsed()) });
-            self.audit = Some(Audit { saving, unsettled: HashSet::new() });
+            self.audit = Some(Audit { saving, unsettled: HashSet::new(), is_periodic: thorough });
         }
         let Some(audit) = self.audit.take_if(|audit| audit.saving.is_finished()) else { return false };
         let Ok((Ok(saved), took)) = self.runtime.block_on(audit.saving) else { return true };
-        self.next_audit = Instant::now() + took.saturating_sub(CHEAP_AUDIT) * AUDIT_SHARE;
+        if !audit.is_periodic && saved.iter().map(|saved| saved.lines).sum::<usize>() > CHEAP_AUDIT_LINES {
+            self.next_audit = Instant::now() + took.saturating_sub(CHEAP_AUDIT) * AUDIT_SHARE;
+        }
         !self.agrees_with(&saved, &audit.unsettled)
     }
 

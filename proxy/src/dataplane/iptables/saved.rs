@@ -17,12 +17,14 @@ pub struct Saved {
     hooks: Vec<(String, String)>,
     pub frontends: Vec<FrontendKey>,
     pub has_accounting: bool,
+    pub lines: usize,
 }
 
 impl Saved {
     pub fn parse(text: &str) -> Self {
         let mut saved = Self::default();
         for line in text.lines() {
+            saved.lines += 1;
             if let Some((name, _)) = line.strip_prefix(':').and_then(|rest| rest.split_once(' ')) {
                 saved.chains.extend(is_ours(name).then(|| (name.to_owned(), Digest::default())));
             } else if let Some(rest) = line.strip_prefix("-A ") {

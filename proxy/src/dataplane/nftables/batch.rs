@@ -13,6 +13,9 @@ use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
 use super::syntax::Chain;
 use crate::model::Family;
 
+/// The user data of each rule. `nft` skips a record of this type and never writes one, so an edited rule lacks it.
+pub const SIGNATURE: [u8; 4] = [0xf1, 2, b'F', b'L'];
+
 /// The order in which messages are sent, whatever the order of the calls.
 #[derive(Clone, Copy)]
 enum Stage {
@@ -193,7 +196,7 @@ impl Batch {
 
     fn append_rules(&mut self, chain: &Chain) {
         for statements in &chain.rules {
-            let mut object = self.rule_object(&chain.name);
+            let mut object = self.rule_object(&chain.name).with(NFTNL_RULE_USERDATA, Bytes(&SIGNATURE));
             compile(self.family, statements, &mut object);
 
             self.push(Stage::Rules, libc::NFT_MSG_NEWRULE, &Payload::Rule(&object), Part::Chain(chain.name.clone()));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use nfnetlink::{Attributes, Dump, Message, Request, Socket};
 use nix::libc;
 
-use super::batch::{Batch, Encoded};
+use super::batch::{Batch, Encoded, SIGNATURE};
 use super::expressions::nfproto;
 use super::set_types::Declaration;
 use super::sets::{Element, Packed, Set, Value};
@@ -27,6 +27,7 @@ mod nfta {
     pub const HOOK_PRIORITY: u16 = 2;
     pub const RULE_CHAIN: u16 = 2;
     pub const RULE_EXPRESSIONS: u16 = 4;
+    pub const RULE_USER_DATA: u16 = 7;
     pub const SET_NAME: u16 = 2;
     pub const SET_FLAGS: u16 = 3;
     pub const SET_KEY_TYPE: u16 = 4;
@@ -178,15 +179,17 @@ impl Kernel {
         Ok(found)
     }
 
-    /// A digest of the rules of each chain that has any.
-    pub fn rule_digests(&mut self, family: Family) -> Result<HashMap<String, Digest>, Error> {
-        let mut digests = HashMap::<String, Digest>::new();
+    /// Gives the digest of a chain's rules, unless another program wrote one of them.
+    pub fn rule_digests(&mut self, family: Family) -> Result<impl Fn(&str) -> Option<Digest> + use<>, Error> {
+        let (mut digests, empty) = (HashMap::new(), Some(Digest::default()));
         self.dump(family, TABLE, request(libc::NFT_MSG_GETRULE, family, TABLE), |rule| {
             let chain = rule.get(nfta::RULE_CHAIN).and_then(Attributes::text).unwrap_or_default();
-            let digest = digests.entry(chain.to_owned()).or_default();
-            *digest = digest.with(rule.get(nfta::RULE_EXPRESSIONS).map(Attributes::bytes));
+            let is_signed = rule.get(nfta::RULE_USER_DATA).is_some_and(|it| it.bytes() == SIGNATURE);
+            let expressions = rule.get(nfta::RULE_EXPRESSIONS).map(Attributes::bytes);
+            let digest = digests.entry(chain.to_owned()).or_insert(empty);
+            *digest = digest.filter(|_| is_signed).map(|digest| digest.with(expressions));
         })?;
-        Ok(digests)
+        Ok(move |chain: &str| digests.get(chain).copied().unwrap_or(empty))
     }
 
     /// Visits each element with its count of packets, if it has a counter.

@@ -159,12 +159,11 @@ impl Nftables {
         outline: &Outline,
     ) -> Result<Reconciled, Error> {
         let (mut first, mut main, mut last) = (self.batch(), self.batch(), self.batch());
-        let digests = kernel.rule_digests(self.family)?;
+        let digest_of = kernel.rule_digests(self.family)?;
         let mut before = std::mem::take(&mut self.written);
         for chain in chains {
-            let is_intact = |(written, digest): &(Chain, _)| {
-                written == chain && *digest == digests.get(&chain.name).copied().unwrap_or_default()
-            };
+            let is_intact =
+                |(written, digest): &(Chain, _)| written == chain && Some(*digest) == digest_of(&chain.name);
             if !outline.chains.contains_key(&chain.name) {
                 if chain.hook.is_some() { &mut main } else { &mut first }.add_chain(chain);
             } else if let Some(intact) = before.remove(&chain.name).filter(is_intact) {
@@ -211,15 +210,13 @@ impl Nftables {
         Ok(Reconciled { wrote: true, departed: Vec::new() })
     }
 
-    /// A digest that may show another program's edit is not noted, so the next reconcile writes that chain again.
+    /// A chain that another program has edited already is not noted, so the next reconcile writes it again.
     fn note_written(&mut self, kernel: &mut Kernel, mut chains: Vec<Chain>) -> Result<(), Error> {
         chains.retain(|chain| !self.written.contains_key(&chain.name));
         if !chains.is_empty() {
-            let digests = kernel.rule_digests(self.family)?;
-            let is_trusted = !kernel.was_surely_touched(self.family);
+            let digest_of = kernel.rule_digests(self.family)?;
             for chain in chains {
-                let digest = digests.get(&chain.name).copied().unwrap_or_default();
-                if is_trusted && digest.rules == chain.rules.len() {
+                if let Some(digest) = digest_of(&chain.name).filter(|digest| digest.rules == chain.rules.len()) {
                     self.written.insert(chain.name.clone(), (chain, digest));
                 }
             }
