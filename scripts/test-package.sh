@@ -17,7 +17,7 @@ forget_own_crates
 commit=$(git rev-parse HEAD)
 (cd "$work" && cargo install --debug --locked "${options[@]}" --root from-git --git "file://$checkout" --rev "$commit" fairlead)
 
-cargo package --locked --workspace --exclude fairlead-lab --exclude fairlead-bench --no-verify --allow-dirty \
+cargo package --locked --workspace --exclude=fairlead-{lab,bench,fuzz} --no-verify --allow-dirty \
     --target-dir "$work/target"
 patches=()
 for crate in "$work"/target/package/*.crate; do
