@@ -116,10 +116,16 @@ fn events_are_written_once_for_the_cluster(lab: &Lab<'_>) {
             "no conflict",
         )
     });
-    assert_eq!(items(&lab.api.get("/apis/events.k8s.io/v1/namespaces/lab/events")["items"]).len(), 1);
+    // The API server's repair controller writes Events about new Services too, when its cache lags.
+    let uid = lab.api.get("/api/v1/namespaces/lab/services/web")["metadata"]["uid"].take();
+    let ours = format!("reportingController=fairlead,regarding.uid={}", uid.as_str().unwrap());
+    let about_web = lab.api.get(&format!("/apis/events.k8s.io/v1/namespaces/lab/events?fieldSelector={ours}"));
+    assert_eq!(items(&about_web["items"]).len(), 1, "{about_web}");
     assert_eq!(proxies[0].metrics().sum("fairlead_notices_total"), 1.0);
-    let about_nodes = lab.api.get("/apis/events.k8s.io/v1/namespaces/default/events?fieldSelector=reason=Starting");
-    assert!(items(&about_nodes["items"]).iter().any(|it| it["regarding"]["name"] == "node2"), "{about_nodes}");
+    eventually("an Event says that node2's proxy has started", || {
+        let starts = lab.api.get("/apis/events.k8s.io/v1/namespaces/default/events?fieldSelector=reason=Starting");
+        require(items(&starts["items"]).iter().any(|it| it["regarding"]["name"] == "node2"), &starts)
+    });
 }
 
 fn services_and_backends_are_counted(lab: &Lab<'_>) {

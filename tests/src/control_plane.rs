@@ -185,7 +185,8 @@ impl ControlPlane {
             ("apis/discovery.k8s.io/v1", "endpointslices"),
         ];
         let namespaced = namespaced.map(|(group, kind)| format!("/{group}/namespaces/{NAMESPACE}/{kind}"));
-        for path in namespaced.iter().map(String::as_str).chain(["/api/v1/nodes"]) {
+        let of_nodes = ["/api/v1/nodes", "/api/v1/namespaces/default/events"];
+        for path in namespaced.iter().map(String::as_str).chain(of_nodes) {
             self.must("DELETE", path, &json!({"gracePeriodSeconds": 0}));
         }
     }
