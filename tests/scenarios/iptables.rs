@@ -128,7 +128,8 @@ fn no_connection_fails_during_a_large_update(lab: &Lab<'_>) {
         save(&path, &(1..=count).flat_map(|number| change(service(number)).objects()).collect::<Vec<_>>());
     };
     publish(600, &|it| it.to(&[&lab.a, &lab.b]));
-    let _proxy = start_on_manifests(lab, &path);
+    let proxy = Proxy::spawn(&lab.node1, &mut manifests_command(lab, &path));
+    programs_ports(&proxy, 600);
     let sample = Target {
         addresses: (1..=300).step_by(7).flat_map(|it| service(it).cluster().addresses).collect(),
         protocol: Tcp,

@@ -46,10 +46,7 @@ fn chains_do_not_grow_with_services(lab: &Lab<'_>) {
     let with_one = containers();
 
     save(&path, &(1..=2000).flat_map(|number| service(number).objects()).collect::<Vec<_>>());
-    eventually_within(Duration::from_secs(120), "every Service is programmed", || {
-        let ports = proxy.metrics().sum("fairlead_service_ports");
-        require(ports == 4000.0, ports)
-    });
+    programs_ports(&proxy, 4000);
     assert_eq!(containers(), with_one);
     for address in [1, 1000, 2000].into_iter().flat_map(|number| service(number).cluster().addresses) {
         let answers: Vec<_> = (0..10).map(|_| Stream::open(&lab.client, address).greeting).collect();

@@ -237,7 +237,7 @@ fn maps_grow_while_connections_go_on(lab: &Lab<'_>) {
                 service_ports += ports;
             }
             save(&path, &objects);
-            proxy.counts("fairlead_service_ports", f64::from(service_ports));
+            programs_ports(&proxy, service_ports);
         }
     });
     assert!(socket_pages(&proxy).keys().count() > 10 * first_capacity);

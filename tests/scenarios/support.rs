@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 pub use lab::Family::{V4, V6};
 pub use lab::Protocol::{Sctp, Tcp, Udp};
@@ -68,6 +69,15 @@ pub fn manifests_command(lab: &Lab<'_>, path: &Path) -> Command {
     let mut command = lab.subject.command(&lab.node1);
     command.arg("--manifests").arg(path).arg(Lab::cluster_cidr_flag());
     command
+}
+
+/// Waits for a large manifest to be programmed, which takes a debug build seconds of CPU on a machine that it shares.
+#[track_caller]
+pub fn programs_ports(proxy: &Proxy<'_>, count: u16) {
+    eventually_within(Duration::from_secs(120), &format!("{count} Service ports are programmed"), || {
+        let ports = proxy.metrics().sum("fairlead_service_ports");
+        require(ports == f64::from(count), ports)
+    });
 }
 
 #[track_caller]
