@@ -24,9 +24,18 @@ struct Options {
     /// UDP flows that the packets are spread over
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=4000))]
     flows: u16,
-    /// Bursts for each contender
-    #[arg(long, default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1000..=1_000_000))]
+    /// Bursts for each contender in each round
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1000..=1_000_000))]
     bursts: u32,
+    /// Turns for each contender. A shared machine's speed drifts, so one turn's ratio says little
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..=100))]
+    rounds: u16,
+}
+
+/// One contender's turn in a round.
+struct Turn {
+    nanoseconds_per_packet: f64,
+    bursts_counted: usize,
 }
 
 /// A packet's source and destination.
@@ -37,22 +46,32 @@ fn main() {
     let (options, api) = (Options::parse(), ControlPlane::start());
     api.fabric.ip(&format!("link add {0} type veth peer name {1}\nlink set {0} up\nlink set {1} up", FEED[0], FEED[1]));
     let subjects = [Subject::kube_proxy(Mode::Nftables), Subject::fairlead(Mode::Nftables)].into_iter();
-    let rows = Vec::from_iter(subjects.chain(Subject::EDGE).map(|subject| (subject, measure(&api, subject, &options))));
+    let subjects = Vec::from_iter(subjects.chain(Subject::EDGE));
+    let rounds = Vec::from_iter((1..=options.rounds).map(|round| {
+        eprintln!("round {round} of {}", options.rounds);
+        Vec::from_iter(subjects.iter().map(|&subject| measure(&api, subject, &options)))
+    }));
 
-    println!(
-        "| Contender | Packets per CPU-second | Against kube-proxy | ns per packet, mean (median) | Bursts counted |"
-    );
-    println!("|---|--:|--:|--:|--:|");
-    let mean = |costs: &[f64]| costs.iter().sum::<f64>() / costs.len() as f64;
-    for (subject, costs) in &rows {
-        let (cost, median, ratio) = (mean(costs), costs[costs.len() / 2], mean(&rows[0].1) / mean(costs));
-        let counted = 100.0 * costs.len() as f64 / f64::from(options.bursts);
-        println!("| {subject} | {:.0} | {ratio:.2} × | {cost:.0} ({median:.0}) | {counted:.1} % |", 1e9 / cost);
+    println!("| Contender | Million packets per CPU-second | Against kube-proxy in the same round | Bursts counted |");
+    println!("|---|--:|--:|--:|");
+    for (index, subject) in subjects.iter().enumerate() {
+        let cost = |round: &[Turn]| round[index].nanoseconds_per_packet;
+        let rate = spread(rounds.iter().map(|round| 1e3 / cost(round)));
+        let ratio = spread(rounds.iter().map(|round| round[0].nanoseconds_per_packet / cost(round)));
+        let counted: usize = rounds.iter().map(|round| round[index].bursts_counted).sum();
+        let share = 100.0 * counted as f64 / f64::from(options.bursts) / f64::from(options.rounds);
+        println!("| {subject} | {rate} | {ratio} | {share:.1} % |");
     }
 }
 
-/// The nanoseconds per packet of each burst that counts, sorted.
-fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Vec<f64> {
+/// The median, with the least and the most sample after it.
+fn spread(samples: impl Iterator<Item = f64>) -> String {
+    let mut samples = Vec::from_iter(samples);
+    samples.sort_by(f64::total_cmp);
+    format!("{:.2} ({:.2} to {:.2})", samples[samples.len() / 2], samples[0], samples[samples.len() - 1])
+}
+
+fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Turn {
     eprintln!("measuring {subject}");
     let lab = Lab::new(api, subject, Wiring::Bridge);
     // A veth takes bare frames only while it polls. The receiver must poll from the start too, or XDP would not be used.
@@ -82,7 +101,7 @@ fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Vec<f64> 
         (0..options.bursts).map(burst).collect::<Result<Vec<_>, _>>()
     });
     let times = bursts.unwrap_or_else(|error| panic!("{error}")).into_iter().flatten();
-    let mut costs = Vec::from_iter(times.map(|time| time.as_nanos() as f64 / f64::from(BURST)));
+    let costs = Vec::from_iter(times.map(|time| time.as_nanos() as f64 / f64::from(BURST)));
     assert!(costs.len() > options.bursts as usize / 2, "only {} bursts came back whole", costs.len());
     if let Some(hook) = subject.edge.map(Hook::name) {
         let forwarded = proxy.metrics().sum(&format!("fairlead_edge_packets_total{{outcome=\"{hook}\""));
@@ -91,8 +110,7 @@ fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Vec<f64> 
             "only {forwarded} packets were forwarded at {hook}"
         );
     }
-    costs.sort_by(f64::total_cmp);
-    costs
+    Turn { nanoseconds_per_packet: costs.iter().sum::<f64>() / costs.len() as f64, bursts_counted: costs.len() }
 }
 
 /// For each direction of each flow, its ends as node1 receives them and as it sends them on.
