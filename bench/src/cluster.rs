@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 /// As the EndpointSlice controller packs them.
 const ENDPOINTS_PER_SLICE: usize = 100;
+/// With fewer, the client would run out of ports for its UDP flows. A lone Service is measured without them.
+const FEWEST_SERVICES: u32 = 100;
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -21,13 +23,14 @@ pub struct Cluster {
 }
 
 impl FromStr for Size {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let size = text
             .split_once('x')
             .and_then(|(left, right)| Some(Self { services: left.parse().ok()?, endpoints: right.parse().ok()? }));
-        size.filter(|it| it.services > 0 && it.endpoints > 0).ok_or("must be such as 1000x5")
+        size.filter(|it| (it.is_lone() || it.services >= FEWEST_SERVICES) && it.endpoints > 0)
+            .ok_or_else(|| format!("must be such as 1000x5, with one Service or at least {FEWEST_SERVICES}"))
     }
 }
 
@@ -110,4 +113,10 @@ impl Cluster {
         }
         Self { api, size }
     }
+}
+
+#[test]
+fn a_size_that_cannot_be_measured_is_refused() {
+    let accepted = ["1x5000", "100x5", "99x5", "2x1", "0x5", "100x0", "100"].map(|text| text.parse::<Size>().is_ok());
+    assert_eq!(accepted, [true, true, false, false, false, false, false]);
 }
