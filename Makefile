@@ -3,7 +3,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 IMAGE = $(TARGET)/image
 
-.PHONY: build setup demo manifests test scenarios parity soak test-image test-package test-kernel bench bench-edge lint
+.PHONY: build setup demo manifests test scenarios parity soak test-image test-package test-kernel test-upgrade test-neighbours bench bench-edge lint
 
 build:
 	scripts/setup.sh build
@@ -47,6 +47,12 @@ test-package: setup
 
 test-kernel:
 	scripts/test-kernel.sh $(ARGS)
+
+test-upgrade: setup
+	scripts/test-upgrade.sh $(ARGS)
+
+test-neighbours: setup
+	scripts/test-neighbours.sh $(ARGS)
 
 bench: setup
 	scripts/setup.sh bench

@@ -83,7 +83,7 @@ install_promtool() {
 
 for group in "$@"; do
     case $group in
-    build) packages gcc libc6-dev pkg-config libnftnl-dev libmnl-dev clang libbpf-dev ;;
+    build) packages gcc libc6-dev pkg-config libnftnl-dev libmnl-dev libssl-dev clang libbpf-dev ;;
     lab) packages iproute2 nftables iptables conntrack ethtool openssl util-linux ;;
     cluster) cluster ;;
     chart) install_helm; install_promtool ;;

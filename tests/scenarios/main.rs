@@ -11,6 +11,7 @@ mod command_line;
 mod commands;
 mod configuration;
 mod conntrack;
+mod credentials;
 mod deploy;
 mod doctor;
 mod edge;
@@ -34,12 +35,15 @@ mod neighbours;
 mod node;
 mod node_ports;
 mod policies;
+mod real_neighbours;
 mod relay;
 mod ruleset;
+mod shortcuts;
 mod socket_path;
 mod source_ranges;
 mod support;
 mod updates;
+mod upgrade;
 
 use lab::{ControlPlane, Lab, Subject};
 use libtest_mimic::{Arguments, Trial};
@@ -60,6 +64,7 @@ fn main() {
         commands::all(),
         configuration::all(),
         conntrack::all(),
+        credentials::all(),
         deploy::all(),
         doctor::all(),
         edge::all(),
@@ -80,11 +85,14 @@ fn main() {
         neighbours::all(),
         node_ports::all(),
         policies::all(),
+        real_neighbours::all(),
         relay::all(),
         ruleset::all(),
+        shortcuts::all(),
         socket_path::all(),
         source_ranges::all(),
         updates::all(),
+        upgrade::all(),
     ];
     let subjects: &[Subject] = match std::env::var("LAB_PROGRAM").as_deref() {
         Err(_) | Ok("fairlead") => &[&Subject::FAIRLEAD[..], &Subject::EDGE].concat(),

@@ -19,6 +19,12 @@ pub fn supports(family: Family) -> bool {
     family == Family::V4 || sysctl("net/ipv6/conf/all/disable_ipv6").is_ok_and(|value| value == "0")
 }
 
+/// Whether this process's root is not the machine's, as under rootless kind and k3s, or LXC.
+pub fn in_user_namespace() -> bool {
+    let whole_range = ["0", "0", "4294967295"];
+    std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().eq(whole_range))
+}
+
 pub fn sysctl(name: &str) -> io::Result<String> {
     Ok(std::fs::read_to_string(format!("/proc/sys/{name}"))?.trim().to_owned())
 }

@@ -1,0 +1,3 @@
+//! real_neighbours
+
+scenarios! {}
