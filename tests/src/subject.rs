@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use ebpf::edge::Hook;
@@ -95,7 +96,12 @@ impl Subject {
 
     /// The program on `node`, with its mode and the node's name.
     pub fn command(self, node: &Host) -> Command {
-        let mut command = node.command(program(if self.is_fairlead() { "fairlead" } else { "kube-proxy" }));
+        self.command_of(&program(if self.is_fairlead() { "fairlead" } else { "kube-proxy" }), node)
+    }
+
+    /// The same for another build of the program.
+    pub fn command_of(self, binary: &Path, node: &Host) -> Command {
+        let mut command = node.command(binary);
         command.arg(self.mode_flag()).arg(format!("--hostname-override={}", node.name));
         // The conntrack limit is machine-wide.
         command.args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
@@ -112,7 +118,7 @@ impl Subject {
     }
 
     /// kube-proxy runs whichever `iptables` is first on its path.
-    fn iptables_folder(self) -> std::path::PathBuf {
+    fn iptables_folder(self) -> PathBuf {
         let variant = self.variant().name();
         let folder = scratch().join(format!("iptables-{variant}"));
         std::fs::create_dir_all(&folder).expect("a folder");
