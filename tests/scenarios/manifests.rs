@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::time::Duration;
 
+use crate::node::report;
 use crate::support::*;
 
 scenarios! {
@@ -43,12 +44,20 @@ fn kubectl_output_is_read(lab: &Lab<'_>) {
     let (path, kubectl, kubeconfig) = (lab.folder.join("all.yaml"), program("kubectl"), lab.api.kubeconfig("admin"));
     let kinds = "services,endpointslices,nodes,namespaces,servicecidrs";
     lab.node1.sh(&format!(
-        "{kubectl:?} --kubeconfig {kubeconfig:?} --cache-dir /run/cache get {kinds} -A -o yaml > {path:?}"
+        "{kubectl:?} --kubeconfig {kubeconfig:?} --cache-dir /run/cache get {kinds} -A -o yaml --show-managed-fields > {path:?}"
     ));
 
-    let _proxy = start_on_manifests(lab, &path);
+    let proxy = start_on_manifests(lab, &path);
     lab.outside.reaches_as(&web.balancer(), &[&lab.a], Seen::Client);
     lab.client.reaches(&web.cluster(), &[&lab.a, &lab.b]);
+    assert_eq!(report(lab, &["status"]).1["warnings"], json!([]));
+
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("sessionAffinity:", "sessionAffinty:")).unwrap();
+    proxy.logs("Service lab/web: the field \"spec.sessionAffinty\" has no effect; did you mean sessionAffinity?");
+    eventually("status has the warning", || {
+        let (status, state) = report(lab, &["status"]);
+        require(status == 1 && state["warnings"][0]["reason"] == "Misspelling", state)
+    });
 }
 
 fn a_bad_file_is_named_and_its_last_good_state_serves(lab: &Lab<'_>) {

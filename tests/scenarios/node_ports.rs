@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use crate::node::report;
 use crate::support::*;
 
 scenarios! {
@@ -10,6 +11,8 @@ scenarios! {
     keywords_mix_with_cidrs: differs("kube-proxy 1.34 has only primary, alone"),
     interface_addresses_are_followed: differs("kube-proxy reads them at a later sync"),
     the_node_object_is_followed: differs("kube-proxy reads it once, or exits"),
+    a_missing_node_is_named_and_opens_no_address: own_feature().in_one_mode(),
+    the_headless_label_hides_no_service_with_a_cluster_ip: differs("kube-proxy serves it from 1.36").in_one_mode(),
     service_cidrs_are_followed: differs("kube-proxy waits for its next full sync").nftables_only(),
     node_ports_are_held_and_released: own_feature(),
     a_node_port_that_is_taken_is_reported_and_served: own_feature(),
@@ -122,6 +125,32 @@ fn the_node_object_is_followed(lab: &Lab<'_>) {
     lab.api.apply(&node);
     lab.client.reaches(&web.balancer(), &[&lab.a]);
     lab.client.reaches_as(&web.cluster().only(V4), &[&lab.a, &lab.b], masqueraded_unless_at_the_socket(lab));
+}
+
+fn a_missing_node_is_named_and_opens_no_address(lab: &Lab<'_>) {
+    second_address(lab, "add");
+    let (web, proxy) = (web(lab), lab.start(&["--hostname-override=typo"]));
+    proxy.logs("the Node \"typo\" does not exist");
+    let (status, state) = report(lab, &["status"]);
+    assert!(status == 1 && state["warnings"][0]["name"] == "typo", "{state}");
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    lab.outside.is_refused(&web.node_port(&lab.node1));
+    lab.outside.is_refused(&on_second(&web));
+
+    let mut node = lab.node_object(&lab.node1);
+    node["metadata"]["name"] = json!("typo");
+    lab.api.apply(&node);
+    lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.a]);
+    lab.outside.is_refused(&on_second(&web));
+    assert_eq!(report(lab, &["status"]).1["warnings"], json!([]));
+}
+
+fn the_headless_label_hides_no_service_with_a_cluster_ip(lab: &Lab<'_>) {
+    let mut web = lab.service("web", Tcp).with_node_port().to(&[&lab.a]);
+    web.object["metadata"]["labels"] = json!({"service.kubernetes.io/headless": ""});
+    let (web, _proxy) = (lab.apply(web), lab.start(&[]));
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.a]);
 }
 
 fn service_cidrs_are_followed(lab: &Lab<'_>) {

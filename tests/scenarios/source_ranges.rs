@@ -5,6 +5,8 @@ use crate::support::*;
 scenarios! {
     only_allowed_sources_reach_the_balancers_addresses,
     overlapping_ranges_are_merged: differs("kube-proxy's nftables mode can fail its whole sync on them"),
+    sloppy_ranges_mean_what_they_do_in_kubernetes: in_one_mode(),
+    a_range_that_cannot_be_read_closes: differs("kube-proxy passes over it, and has no manifests to bring one"),
     a_family_without_ranges_is_open,
     an_open_family_is_reported: own_feature().in_one_mode(),
     a_node_that_holds_the_address_may_use_it,
@@ -51,6 +53,32 @@ fn overlapping_ranges_are_merged(lab: &Lab<'_>) {
     lab.outside.is_dropped(&web.balancer());
     let web = restricted(lab, web, &["0.0.0.0/0", "192.0.2.64/28"]);
     lab.client.reaches(&web.balancer(), &[&lab.a]);
+}
+
+fn sloppy_ranges_mean_what_they_do_in_kubernetes(lab: &Lab<'_>) {
+    let web = lab.service("web", Tcp).exposed().to(&[&lab.a]);
+    let web = restricted(lab, web, &["::ffff:192.0.2.96/124", "010.244.002.1/024", "2001:0DB8::100/128"]);
+    // The annotation is for the cloud's balancer alone.
+    let mut annotated = lab.service("annotated", Tcp).exposed().to(&[&lab.a]);
+    annotated.object["metadata"]["annotations"] =
+        json!({"service.beta.kubernetes.io/load-balancer-source-ranges": "203.0.113.0/24"});
+    let (annotated, _proxy) = (lab.apply(annotated), lab.start(&[]));
+
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
+    lab.client.is_dropped(&web.balancer());
+    lab.outside.reaches(&annotated.balancer(), &[&lab.a]);
+}
+
+fn a_range_that_cannot_be_read_closes(lab: &Lab<'_>) {
+    let (web, path) = (lab.service("web", Tcp).exposed().to(&[&lab.a]), lab.folder.join("web.yaml"));
+    save(&path, &web.objects());
+    let proxy = start_on_manifests(lab, &path);
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
+
+    save(&path, &web.clone().with(json!({"loadBalancerSourceRanges": ["192.0.2.100"]})).objects());
+    proxy.logs("\"192.0.2.100\" is not a CIDR");
+    lab.outside.is_dropped(&web.balancer());
+    lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.a]);
 }
 
 fn a_family_without_ranges_is_open(lab: &Lab<'_>) {

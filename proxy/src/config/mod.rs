@@ -232,6 +232,7 @@ fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool) -> Option<Settin
     }
     Some(Settings {
         node_name: node_name?,
+        needs_node: path(given, "manifests").is_none(),
         dialect: if mode == Mode::Iptables { Dialect::Iptables } else { Dialect::Nftables },
         detector: detector?,
         masquerade_all: masquerade_all?,

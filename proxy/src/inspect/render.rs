@@ -54,7 +54,8 @@ struct Rules {
 pub fn render(config: &Config) -> Result<Rendering, String> {
     let Source::Manifests(path) = &config.source else { return Err("--manifests must name a file or a folder".into()) };
     let mut model = Model::new(config.settings.clone());
-    manifests::read_once(path, &config.settings.node_name)?.into_iter().for_each(|update| model.apply(update));
+    let (updates, warnings) = manifests::read_once(path, &config.settings.node_name)?;
+    updates.into_iter().for_each(|update| model.apply(update));
     let addresses = model.node_addresses().chain(Family::ALL.map(Family::localhost)).collect();
     model.apply(Update::LocalAddresses(addresses));
     let mut notices = model.settle().notices;
@@ -67,7 +68,11 @@ pub fn render(config: &Config) -> Result<Rendering, String> {
     Ok(Rendering {
         mode: config.mode.name(),
         families: Family::ALL.into_iter().filter_map(of_family).collect(),
-        notices: notices.iter().map(|it| format!("{} {}: {}", it.kind.name(), it.object, it.message)).collect(),
+        notices: notices
+            .iter()
+            .map(|it| format!("{} {}: {}", it.kind.name(), it.object, it.message))
+            .chain(warnings)
+            .collect(),
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,10 @@ pub struct Status {
     healthy: bool,
     watches: Vec<Watch>,
     families: Vec<FamilyStatus>,
-    left_out: Vec<LeftOut>,
+    left_out: Vec<Remark>,
+    /// An agent of an earlier release sends none.
+    #[serde(default)]
+    warnings: Vec<Remark>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,33 +47,36 @@ struct FamilyStatus {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct LeftOut {
+struct Remark {
     kind: String,
     name: String,
     reason: String,
     message: String,
 }
 
-impl From<&Notice> for LeftOut {
+impl From<&Notice> for Remark {
     fn from(Notice { kind, object, reason, message }: &Notice) -> Self {
         Self { kind: kind.name().into(), name: object.to_string(), reason: (*reason).into(), message: message.clone() }
     }
 }
 
+impl Remark {
+    fn about_file(reason: &str, (path, message): &(PathBuf, String)) -> Self {
+        Self { kind: "File".into(), name: path.display().to_string(), reason: reason.into(), message: message.clone() }
+    }
+}
+
 pub async fn gather(view: &View) -> Result<Status, String> {
     let question = |model: &Model, lanes: &mut [Lane]| {
-        let mut left_out: Vec<LeftOut> =
+        let mut left_out: Vec<Remark> =
             model.notices().filter(|it| it.leaves_something_out()).map(Into::into).collect();
         let families = Vec::from_iter(lanes.iter_mut().map(|lane| of_lane(model, lane, &mut left_out)));
-        (families, left_out)
+        let warnings = model.notices().filter(|it| it.is_about_a_lacking_node()).map(Remark::from);
+        (families, left_out, Vec::from_iter(warnings))
     };
-    let (families, mut left_out) = view.inspector.ask(question).await?;
-    left_out.extend(view.freshness.bad_files.lock().iter().map(|(path, fault)| LeftOut {
-        kind: "File".into(),
-        name: path.display().to_string(),
-        reason: "BadManifest".into(),
-        message: fault.clone(),
-    }));
+    let (families, mut left_out, mut warnings) = view.inspector.ask(question).await?;
+    left_out.extend(view.freshness.bad_files.lock().iter().map(|it| Remark::about_file("BadManifest", it)));
+    warnings.extend(view.freshness.misspellings.lock().iter().map(|it| Remark::about_file("Misspelling", it)));
     left_out.sort();
     left_out.dedup();
     let watches = view.freshness.staleness().into_iter();
@@ -84,10 +91,11 @@ pub async fn gather(view: &View) -> Result<Status, String> {
             .collect(),
         families,
         left_out,
+        warnings,
     })
 }
 
-fn of_lane(model: &Model, lane: &mut Lane, left_out: &mut Vec<LeftOut>) -> FamilyStatus {
+fn of_lane(model: &Model, lane: &mut Lane, left_out: &mut Vec<Remark>) -> FamilyStatus {
     let (mut services, mut frontends, mut backends) = (HashSet::new(), 0, 0);
     for port in model.ports(lane.family) {
         services.insert(&port.id.service);
@@ -106,6 +114,7 @@ impl Report for Status {
     fn shows_a_problem(&self) -> bool {
         !self.healthy
             || !self.left_out.is_empty()
+            || !self.warnings.is_empty()
             || self.watches.iter().any(|watch| watch.stale_seconds > 0.0)
             || self.families.iter().any(|family| family.failure.is_some())
     }
@@ -114,7 +123,11 @@ impl Report for Status {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { version, node, mode, rules, .. } = self;
-        let health = if self.healthy { "healthy" } else { "NOT healthy" };
+        let health = match (self.healthy, self.warnings.is_empty()) {
+            (true, true) => "healthy",
+            (true, false) => "running with WARNINGS",
+            (false, _) => "NOT healthy",
+        };
         writeln!(f, "Fairlead v{version} on {node}: {mode} mode, rules in {rules}, {health}\n")?;
         if !self.watches.is_empty() {
             let state =
@@ -138,10 +151,11 @@ impl fmt::Display for Status {
             ["FAMILY", "SERVICES", "FRONTENDS", "BACKENDS", "LAST SYNC"],
             self.families.iter().map(family),
         )?;
-        if !self.left_out.is_empty() {
+        let lists = [("LEFT OUT", &self.left_out), ("WARNING", &self.warnings)];
+        for (heading, remarks) in lists.into_iter().filter(|(_, remarks)| !remarks.is_empty()) {
             writeln!(f)?;
-            let row = |it: &LeftOut| [format!("{} {}", it.kind, it.name), it.reason.clone(), it.message.clone()];
-            table::write(f, ["LEFT OUT", "REASON", "MESSAGE"], self.left_out.iter().map(row))?;
+            let row = |it: &Remark| [format!("{} {}", it.kind, it.name), it.reason.clone(), it.message.clone()];
+            table::write(f, [heading, "REASON", "MESSAGE"], remarks.iter().map(row))?;
         }
         Ok(())
     }

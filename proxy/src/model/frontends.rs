@@ -153,12 +153,12 @@ impl Planner<'_> {
     fn allowed_sources(&self, notices: &mut Vec<Notice>) -> Option<Arc<[IpNet]>> {
         let family = self.family;
         let balancer_ips = || self.service.balancer_ips.iter().copied().filter(|address| family.holds(*address));
-        if self.service.source_ranges.is_empty() || balancer_ips().next().is_none() {
+        let Service { source_ranges, has_unreadable_range, .. } = self.service;
+        if (source_ranges.is_empty() && !has_unreadable_range) || balancer_ips().next().is_none() {
             return None;
         }
-        let mut ranges: Vec<_> =
-            self.service.source_ranges.iter().copied().filter(|it| family.holds(it.addr())).collect();
-        if ranges.is_empty() {
+        let mut ranges: Vec<_> = source_ranges.iter().copied().filter(|it| family.holds(it.addr())).collect();
+        if ranges.is_empty() && !has_unreadable_range {
             let message = format!(
                 "loadBalancerSourceRanges has no {family} range, so the {family} load balancer address is open to all"
             );

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::net::Family;
 use super::objects::Node;
+use super::own_node::OwnNode;
 
 /// kube-proxy's iptables and nftables modes differ in a few corners. Each of Fairlead's modes follows one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub enum NodePortSelector {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub node_name: String,
+    /// Whether a Node of that name has to exist, as it does with an API server.
+    pub needs_node: bool,
     pub dialect: Dialect,
     pub detector: Detector,
     pub masquerade_all: bool,
@@ -88,9 +91,10 @@ pub struct Host {
 }
 
 impl Host {
-    pub(super) fn new(family: Family, settings: &Settings, node: &Node, local: &[IpAddr], ranges: &[IpNet]) -> Self {
+    pub(super) fn new(family: Family, settings: &Settings, own: &OwnNode, local: &[IpAddr], ranges: &[IpNet]) -> Self {
+        let node = &*own.facts;
         let iptables = settings.dialect == Dialect::Iptables;
-        let selected = settings.node_port_ranges(family, node);
+        let selected = settings.node_port_ranges(family, node, own.is_address_in_doubt(settings));
         let everywhere = selected.iter().any(|range| range.prefix_len() == 0);
         let is_selected = |address: &IpAddr| selected.iter().any(|range| range.contains(address));
         let loopback = if everywhere {
@@ -152,8 +156,9 @@ impl Settings {
         }
     }
 
-    /// The ranges that select local addresses for NodePorts. A family that none speaks of gets all of its own.
-    pub(super) fn node_port_ranges(&self, family: Family, node: &Node) -> Vec<IpNet> {
+    /// The ranges that select local addresses for NodePorts. A family that none speaks of gets all of its own,
+    /// unless its primary address is asked for and `in_doubt`.
+    pub(super) fn node_port_ranges(&self, family: Family, node: &Node, in_doubt: bool) -> Vec<IpNet> {
         let everything = IpNet::new_assert(family.unspecified(), 0);
         let selectors = match (&self.node_port_selectors[..], self.dialect) {
             ([], Dialect::Nftables) => &[NodePortSelector::Primary],
@@ -168,6 +173,7 @@ impl Settings {
             NodePortSelector::Cidr(range) => family.holds(range.addr()).then_some(*range),
         });
         let ranges: Vec<_> = ranges.collect();
-        if ranges.is_empty() { vec![everything] } else { ranges }
+        let stays_closed = in_doubt && selectors.contains(&NodePortSelector::Primary);
+        if ranges.is_empty() && !stays_closed { vec![everything] } else { ranges }
     }
 }

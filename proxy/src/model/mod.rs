@@ -9,6 +9,7 @@ mod frontends;
 mod host;
 mod net;
 mod objects;
+mod own_node;
 mod plan;
 mod reasons;
 mod state;

@@ -108,21 +108,28 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// Parses as Kubernetes does: leading zeros are decimal, and an IPv4-mapped address is IPv4.
+/// Parses as Kubernetes does: leading zeros are decimal in IPv4 and unlimited in IPv6, and an IPv4-mapped address is IPv4.
 pub fn parse_ip(text: &str) -> Option<IpAddr> {
-    if let Ok(address) = text.parse::<IpAddr>() {
-        return Some(address.to_canonical());
-    }
-    let octets: Vec<u8> = text.split('.').map(parse_digits).collect::<Option<_>>()?;
-    <[u8; 4]>::try_from(octets).ok().map(IpAddr::from)
+    parse_as_written(text).map(|address| address.to_canonical())
 }
 
-/// Parses like [`parse_ip`], and clears the host bits.
+/// Parses like [`parse_ip`], and clears the host bits. The length counts in the family that the address is written in,
+/// so `::ffff:10.0.0.0/104` is 10.0.0.0/8, and `::ffff:10.0.0.0/8` is the IPv6 range ::/8.
 pub fn parse_cidr(text: &str) -> Option<IpNet> {
     let (address, length) = text.split_once('/')?;
-    IpNet::new(parse_ip(address)?, parse_digits(length)?).ok().map(|network| network.trunc())
+    let length = length.bytes().all(|byte| byte.is_ascii_digit()).then(|| length.parse().ok())??;
+    let written = IpNet::new(parse_as_written(address)?, length).ok()?.trunc();
+    match written.addr().to_canonical() {
+        mapped if mapped != written.addr() => IpNet::new(mapped, length - 96).ok(),
+        _ => Some(written),
+    }
 }
 
-fn parse_digits(text: &str) -> Option<u8> {
-    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+fn parse_as_written(text: &str) -> Option<IpAddr> {
+    let without_zeros = |piece| {
+        let digits = str::trim_end_matches(piece, ['.', ':']);
+        let zeros = digits.len() - digits.trim_start_matches('0').len();
+        &piece[zeros.min(digits.len().saturating_sub(1))..]
+    };
+    text.parse().or_else(|_| String::from_iter(text.split_inclusive(['.', ':']).map(without_zeros)).parse()).ok()
 }

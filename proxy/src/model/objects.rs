@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::net::{Family, PerFamily, Protocol, parse_cidr, parse_ip};
+use super::plan::Notice;
 use crate::api;
 
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -15,6 +16,7 @@ const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const AVOID_FAILING_ANNOTATION: &str = "fairlead/avoid-failing-backends";
+const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
 const MAX_AFFINITY_SECONDS: i32 = 86_400;
@@ -79,7 +81,11 @@ impl Kind {
 
     /// Lets the API server leave out objects that would be skipped anyway.
     pub fn label_selector(self) -> Option<String> {
-        matches!(self, Self::Service | Self::EndpointSlice).then(|| format!("!{OTHER_PROXY_LABEL},!{HEADLESS_LABEL}"))
+        match self {
+            Self::Service => Some(format!("!{OTHER_PROXY_LABEL}")),
+            Self::EndpointSlice => Some(format!("!{OTHER_PROXY_LABEL},!{HEADLESS_LABEL}")),
+            Self::Node | Self::ServiceCidr => None,
+        }
     }
 }
 
@@ -90,6 +96,8 @@ pub struct Object {
     pub name: Name,
     /// What was wrong with it, each naming a field. The flawed parts are left out.
     pub flaws: Vec<String>,
+    /// Reasons and messages about parts that take effect, though not as their author may think.
+    pub(super) warnings: Vec<(&'static str, String)>,
     /// When the change behind a slice's update happened, and in which family.
     pub triggered: Option<(Family, jiff::Timestamp)>,
     pub(super) content: Content,
@@ -104,12 +112,13 @@ pub(super) enum Content {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Node(Arc<Node>),
+    OtherNode,
     ServiceCidr(Vec<IpNet>),
 }
 
 impl Object {
     pub fn deleted(kind: Kind, name: Name) -> Self {
-        Self { kind, name, flaws: Vec::new(), triggered: None, content: Content::Absent }
+        Self { kind, name, flaws: Vec::new(), warnings: Vec::new(), triggered: None, content: Content::Absent }
     }
 
     pub fn unreadable(kind: Kind, name: Name, cause: String) -> Self {
@@ -117,9 +126,9 @@ impl Object {
     }
 
     fn read(kind: Kind, metadata: &api::Metadata, read: impl FnOnce(&mut Flaws) -> Option<Content>) -> Self {
-        let mut flaws = Flaws(Vec::new());
+        let mut flaws = Flaws::default();
         let content = read(&mut flaws).unwrap_or(Content::Absent);
-        Self { flaws: flaws.0, content, ..Self::deleted(kind, Name::of(metadata)) }
+        Self { flaws: flaws.left_out, warnings: flaws.warnings, content, ..Self::deleted(kind, Name::of(metadata)) }
     }
 }
 
@@ -142,6 +151,8 @@ pub(super) struct Service {
     pub external_ips: Box<[IpAddr]>,
     pub balancer_ips: Box<[IpAddr]>,
     pub source_ranges: Box<[IpNet]>,
+    /// Such a range may have been of either family, so neither counts as unrestricted.
+    pub has_unreadable_range: bool,
     pub internal_local: bool,
     pub external_local: bool,
     pub health_check_port: Option<u16>,
@@ -180,17 +191,22 @@ pub(super) struct Endpoint {
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Node {
     pub addresses: PerFamily<Option<IpAddr>>,
+    pub has_unreadable_address: bool,
     pub pod_cidrs: PerFamily<Option<IpNet>>,
     pub zone: Option<String>,
     pub eligible: bool,
 }
 
-struct Flaws(Vec<String>);
+#[derive(Default)]
+struct Flaws {
+    left_out: Vec<String>,
+    warnings: Vec<(&'static str, String)>,
+}
 
 impl Flaws {
     fn check<T>(&mut self, parsed: Option<T>, field: &str, value: impl fmt::Debug, wanted: &str) -> Option<T> {
         if parsed.is_none() {
-            self.0.push(format!("{field}: {value:?} is not {wanted}"));
+            self.left_out.push(format!("{field}: {value:?} is not {wanted}"));
         }
         parsed
     }
@@ -252,8 +268,8 @@ fn first_of_each_family<T: Copy>(items: &[T], address: impl Fn(&T) -> IpAddr) ->
     PerFamily::from_fn(|family| items.iter().find(|item| family.holds(address(item))).copied())
 }
 
-fn is_hidden(metadata: &api::Metadata) -> bool {
-    metadata.labels.contains_key(OTHER_PROXY_LABEL) || metadata.labels.contains_key(HEADLESS_LABEL)
+fn is_another_proxys(metadata: &api::Metadata) -> bool {
+    metadata.labels.contains_key(OTHER_PROXY_LABEL)
 }
 
 impl Readable for api::Service {
@@ -271,11 +287,13 @@ impl Readable for api::Service {
 fn read_service(service: &api::Service, flaws: &mut Flaws) -> Option<Service> {
     let spec = &service.spec;
     let cluster_ips = plural_or(&spec.cluster_ips, &spec.cluster_ip);
-    if is_hidden(&service.metadata) || cluster_ips[0] == "None" || spec.service_type == "ExternalName" {
+    if is_another_proxys(&service.metadata) || cluster_ips[0] == "None" || spec.service_type == "ExternalName" {
         return None;
     }
     if cluster_ips[0].is_empty() {
-        flaws.0.push("spec.clusterIP: missing; only an API server allocates one, so set it in the manifest".into());
+        flaws
+            .left_out
+            .push("spec.clusterIP: missing; only an API server allocates one, so set it in the manifest".into());
         return None;
     }
     let service_type = flaws.choice("spec.type", &spec.service_type, &["ClusterIP", "NodePort", "LoadBalancer"])?;
@@ -285,16 +303,23 @@ fn read_service(service: &api::Service, flaws: &mut Flaws) -> Option<Service> {
     let external_local = flaws.is_local_policy("spec.externalTrafficPolicy", &spec.external_traffic_policy)?
         && (service_type != "ClusterIP" || !spec.external_ips.is_empty());
     let health_check_port = flaws.optional_port("spec.healthCheckNodePort", spec.health_check_node_port);
+    let balancer_ips = flaws.ips("status.loadBalancer.ingress.ip", intercepted.map(|entry| &entry.ip));
+    let (source_ranges, has_unreadable_range) = read_source_ranges(&spec.load_balancer_source_ranges, flaws);
+    // As with kube-proxy, the annotation is left to the cloud's balancer.
+    let annotation = service.metadata.annotations.get(SOURCE_RANGES_ANNOTATION).filter(|it| !it.trim().is_empty());
+    if annotation.is_some() && spec.load_balancer_source_ranges.is_empty() && !balancer_ips.is_empty() {
+        let message = format!("nodes do not enforce {SOURCE_RANGES_ANNOTATION}; set spec.loadBalancerSourceRanges");
+        flaws.warnings.push((Notice::RANGES_NOT_ENFORCED, message));
+    }
     Some(Service {
         uid: service.metadata.uid.as_str().into(),
         created: service.metadata.creation_timestamp.map(|time| time.seconds),
         cluster_ips: first_of_each_family(&cluster_ips, |address| *address),
         ports: read_service_ports(&spec.ports, flaws),
         external_ips,
-        balancer_ips: flaws.ips("status.loadBalancer.ingress.ip", intercepted.map(|entry| &entry.ip)),
-        source_ranges: sorted(
-            flaws.cidrs("spec.loadBalancerSourceRanges", &spec.load_balancer_source_ranges).into_iter(),
-        ),
+        balancer_ips,
+        source_ranges,
+        has_unreadable_range,
         internal_local: flaws.is_local_policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,
         external_local,
         health_check_port: health_check_port.filter(|_| external_local && service_type == "LoadBalancer"),
@@ -307,9 +332,24 @@ fn read_service(service: &api::Service, flaws: &mut Flaws) -> Option<Service> {
     })
 }
 
+/// Also tells whether any was unreadable. That is no flaw, which would keep a manifest's last and perhaps open state.
+fn read_source_ranges(texts: &[String], flaws: &mut Flaws) -> (Box<[IpNet]>, bool) {
+    let ranges = sorted(non_blank(texts.iter()).filter_map(parse_cidr));
+    let unreadable = non_blank(texts.iter()).find(|text| parse_cidr(text).is_none());
+    // Blanks alone are what a template leaves of a variable that was not set.
+    let unreadable = unreadable.or(texts.first().filter(|_| ranges.is_empty()).map(String::as_str));
+    if let Some(text) = unreadable {
+        let message = format!(
+            "spec.loadBalancerSourceRanges: {text:?} is not a CIDR, so the load balancer admits only the ranges that are"
+        );
+        flaws.warnings.push(("UnreadableSourceRange", message));
+    }
+    (ranges, unreadable.is_some())
+}
+
 fn read_service_ports(ports: &[api::ServicePort], flaws: &mut Flaws) -> Box<[Port]> {
     if ports.is_empty() {
-        flaws.0.push("spec.ports: a Service needs at least one port".into());
+        flaws.left_out.push("spec.ports: a Service needs at least one port".into());
     }
     let mut ports = sorted(ports.iter().filter_map(|port| {
         Some(Port {
@@ -355,7 +395,8 @@ impl Readable for api::EndpointSlice {
 }
 
 fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Option<Slice> {
-    if is_hidden(&slice.metadata) || slice.address_type == "FQDN" {
+    let is_headless = slice.metadata.labels.contains_key(HEADLESS_LABEL);
+    if is_headless || is_another_proxys(&slice.metadata) || slice.address_type == "FQDN" {
         return None;
     }
     let family = Family::ALL.into_iter().find(|family| family.name() == slice.address_type);
@@ -395,18 +436,23 @@ impl Readable for api::Node {
 
     fn reduce(&self, node: &str) -> Object {
         Object::read(Self::KIND, &self.metadata, |flaws| {
-            (self.metadata.name == node).then(|| Content::Node(read_node(self, flaws).into()))
+            Some(if self.metadata.name == node {
+                Content::Node(read_node(self, flaws).into())
+            } else {
+                Content::OtherNode
+            })
         })
     }
 }
 
 fn read_node(node: &api::Node, flaws: &mut Flaws) -> Node {
     let of_type = |wanted| node.status.addresses.iter().filter(move |entry| entry.address_type == wanted);
-    let addresses = of_type("InternalIP").chain(of_type("ExternalIP"));
-    let addresses: Vec<_> = addresses.filter_map(|entry| flaws.ip("status.addresses", &entry.address)).collect();
+    let entries = || of_type("InternalIP").chain(of_type("ExternalIP"));
+    let addresses: Vec<_> = entries().filter_map(|entry| flaws.ip("status.addresses", &entry.address)).collect();
     let pod_cidrs = flaws.cidrs("spec.podCIDRs", plural_or(&node.spec.pod_cidrs, &node.spec.pod_cidr));
     Node {
         addresses: first_of_each_family(&addresses, |address| *address),
+        has_unreadable_address: addresses.len() < entries().count(),
         pod_cidrs: first_of_each_family(&pod_cidrs, IpNet::addr),
         zone: node.metadata.labels.get(ZONE_LABEL).cloned(),
         eligible: node.metadata.deletion_timestamp.is_none()

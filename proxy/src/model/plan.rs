@@ -270,9 +270,17 @@ pub struct Notice {
 
 impl Notice {
     pub(super) const UNRESTRICTED_FAMILY: &str = "UnrestrictedFamily";
+    pub(super) const RANGES_NOT_ENFORCED: &str = "SourceRangesNotEnforced";
+    pub(super) const NODE_NOT_FOUND: &str = "NodeNotFound";
+    pub(super) const NODE_WITHOUT_ADDRESS: &str = "NodeWithoutAddress";
 
     pub fn leaves_something_out(&self) -> bool {
-        self.reason != Self::UNRESTRICTED_FAMILY
+        ![Self::UNRESTRICTED_FAMILY, Self::RANGES_NOT_ENFORCED].contains(&self.reason)
+            && !self.is_about_a_lacking_node()
+    }
+
+    pub fn is_about_a_lacking_node(&self) -> bool {
+        [Self::NODE_NOT_FOUND, Self::NODE_WITHOUT_ADDRESS].contains(&self.reason)
     }
 
     pub fn about_service(service: &Name, reason: &'static str, message: String) -> Self {

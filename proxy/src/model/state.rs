@@ -11,6 +11,7 @@ use super::frontends::Planner;
 use super::host::{Host, Settings};
 use super::net::{Family, PerFamily};
 use super::objects::{Content, Kind, Name, Node, Object, Service, Slice};
+use super::own_node::OwnNode;
 use super::plan::{Change, FrontendKey, Notice, ServicePort};
 
 #[derive(Clone, Debug)]
@@ -55,8 +56,8 @@ pub struct Model {
     /// The Service that each slice belongs to.
     slice_owners: HashMap<Name, Name>,
     claims: Claims,
-    /// Outlives the Node object: its deletion must not open NodePorts wider or end masquerading.
-    node: Arc<Node>,
+    node: OwnNode,
+    node_notice: Option<Notice>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     local_addresses: Vec<IpAddr>,
     /// The backends that fail, by the cluster IP's port, the oldest first.
@@ -78,7 +79,8 @@ impl Model {
             entries: HashMap::new(),
             slice_owners: HashMap::new(),
             claims: Claims::default(),
-            node: Arc::default(),
+            node: OwnNode::default(),
+            node_notice: None,
             service_cidrs: BTreeMap::new(),
             local_addresses: Vec::new(),
             failing: HashMap::new(),
@@ -122,6 +124,9 @@ impl Model {
                 self.delta.skipped += updates;
             }
         }
+        let notice = self.node.notice(&self.settings).filter(|_| self.listed.contains(&Kind::Node));
+        self.delta.notices.extend(notice.clone().filter(|_| notice != self.node_notice));
+        self.node_notice = notice;
         std::mem::take(&mut self.delta)
     }
 
@@ -145,7 +150,8 @@ impl Model {
 
     /// Where health checks listen: on the addresses selected for NodePorts, loopback included.
     pub fn health_check_addresses(&self, family: Family) -> Vec<IpAddr> {
-        let ranges = self.settings.node_port_ranges(family, &self.node);
+        let ranges =
+            self.settings.node_port_ranges(family, &self.node.facts, self.node.is_address_in_doubt(&self.settings));
         if ranges.iter().any(|range| range.prefix_len() == 0) {
             return vec![family.unspecified()];
         }
@@ -154,7 +160,7 @@ impl Model {
 
     /// Whether load balancers should send traffic to this node.
     pub fn is_node_eligible(&self) -> bool {
-        self.node.eligible
+        self.node.facts.eligible
     }
 
     pub fn service_uid(&self, name: &Name) -> Option<&str> {
@@ -166,7 +172,7 @@ impl Model {
     }
 
     pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        Family::ALL.into_iter().filter_map(|family| self.settings.primary_address(family, &self.node))
+        Family::ALL.into_iter().filter_map(|family| self.settings.primary_address(family, &self.node.facts))
     }
 
     pub(super) fn objects_of(&self, name: &Name) -> (Option<&Service>, &[(Name, Arc<Slice>)]) {
@@ -175,7 +181,7 @@ impl Model {
 
     /// Everything that is wrong with the objects now.
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
-        self.flaws.values().chain(self.service_notices.values()).flatten()
+        self.flaws.values().chain(self.service_notices.values()).flatten().chain(&self.node_notice)
     }
 
     fn known(&self, kind: Kind) -> HashSet<Name> {
@@ -184,21 +190,24 @@ impl Model {
             Kind::Service => self.entries.iter().filter(|(_, it)| it.service.is_some()).map(|(name, _)| name).collect(),
             Kind::EndpointSlice => self.slice_owners.keys().collect(),
             Kind::ServiceCidr => self.service_cidrs.keys().collect(),
-            Kind::Node => Vec::new(),
+            Kind::Node => self.node.known().collect(),
         };
         flawed.chain(held).cloned().collect()
     }
 
-    fn set(&mut self, Object { kind, name, flaws, content, .. }: Object) {
+    fn set(&mut self, Object { kind, name, flaws, warnings, content, .. }: Object) {
         if let Some(unseen) = self.unseen.get_mut(&kind) {
             unseen.remove(&name);
         }
-        let notice = |message| Notice { kind, object: name.clone(), reason: "InvalidObject", message };
-        let notices = flaws.into_iter().map(notice).collect();
+        if kind == Kind::Node {
+            self.node.note(&name, &content);
+        }
+        let notice = |(reason, message)| Notice { kind, object: name.clone(), reason, message };
+        let notices = flaws.into_iter().map(|flaw| ("InvalidObject", flaw)).chain(warnings).map(notice).collect();
         replace_notices(&mut self.flaws, (kind, name.clone()), notices, &mut self.delta);
 
         let changed = match (kind, content) {
-            (_, Content::Unreadable) => false,
+            (_, Content::Unreadable | Content::OtherNode) => false,
             (_, Content::Service(service)) => self.set_service(name, Some(service)),
             (_, Content::Slice(slice)) => self.set_slice(name, Some(slice)),
             (_, Content::Node(node)) => self.set_node(node),
@@ -266,10 +275,10 @@ impl Model {
     }
 
     fn set_node(&mut self, node: Arc<Node>) -> bool {
-        if self.node == node {
+        if self.node.facts == node {
             return false;
         }
-        self.node = node;
+        self.node.facts = node;
         for name in self.entries.keys() {
             self.dirty.entry(name.clone()).or_default();
         }
@@ -283,7 +292,7 @@ impl Model {
         let mut changed = false;
         for family in Family::ALL {
             let ports = entry.service.as_ref().map_or_else(Vec::new, |service| {
-                let (settings, node, slices) = (&self.settings, &*self.node, &entry.slices[..]);
+                let (settings, node, slices) = (&self.settings, &*self.node.facts, &entry.slices[..]);
                 let rival = |key: &_| self.claims.winner(family, key).filter(|winner| *winner != name).cloned();
                 let failing =
                     service.cluster_ips[family].and_then(|it| self.failing.get(&it)).map_or(&[][..], Vec::as_slice);

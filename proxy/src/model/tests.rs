@@ -9,6 +9,7 @@ use crate::source::documents::parse;
 fn model() -> Model {
     Model::new(Settings {
         node_name: "here".into(),
+        needs_node: false,
         dialect: Dialect::Nftables,
         detector: Detector::NodeCidr,
         masquerade_all: false,
@@ -47,7 +48,91 @@ fn addresses_are_read_as_kubernetes_reads_them() {
     for bad in ["", "10.1.1", "10.1.1.256", "+10.1.1.1", "10.1.1.1.1"] {
         assert_eq!(parse_ip(bad), None, "{bad}");
     }
-    assert_eq!(parse_cidr("10.0.0.0/33"), None);
+    assert_eq!(parse_ip("::FFFF:010.1.1.00001"), Some([10, 1, 1, 1].into()));
+    assert_eq!(parse_ip("0fd00::00000:1"), "fd00::1".parse().ok());
+    let ranges = [
+        ("::ffff:10.0.0.0/104", "10.0.0.0/8"),
+        ("::ffff:a01:101/128", "10.1.1.1/32"),
+        ("::ffff:10.1.1.1/96", "0.0.0.0/0"),
+        ("::ffff:10.0.0.0/8", "::/8"),
+        ("::ffff:10.0.0.0/95", "::fffe:0:0/95"),
+        ("10.0.0.0/0008", "10.0.0.0/8"),
+        ("FD00::1/064", "fd00::/64"),
+    ];
+    for (text, meaning) in ranges {
+        assert_eq!(parse_cidr(text), Some(meaning.parse().unwrap()), "{text}");
+    }
+    for bad in ["10.0.0.0/33", "10.0.0.0", "10.0.0.0/", "10.0.0.0/+8", "10.0.0.0/ 8", "::/129", "fe80::%1/64", "é.0/8"]
+    {
+        assert_eq!(parse_cidr(bad), None, "{bad}");
+    }
+}
+
+/// The sources that each family's balancer address admits, and the reasons of the notices.
+fn admitted(ranges: &[&str], metadata: Value) -> (String, Vec<&'static str>) {
+    let spec = json!({
+        "type": "LoadBalancer", "clusterIPs": ["10.96.0.1", "fd00::1"], "ports": [{"port": 80}], "loadBalancerSourceRanges": ranges,
+    });
+    let status = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}, {"ip": "2001:db8::1"}]}});
+    let mut model = model();
+    model.apply(Update::Object(object(
+        &json!({"kind": "Service", "metadata": metadata, "spec": spec, "status": status}),
+    )));
+    let reasons = model.settle().notices.iter().map(|it| it.reason).collect();
+    let of_family = |family| match &model.ports(family).next().unwrap().frontends[1].allowed_sources {
+        Some(ranges) => format!("{ranges:?}"),
+        None => "all".into(),
+    };
+    (Family::ALL.map(of_family).join(" "), reasons)
+}
+
+#[test]
+fn a_source_range_that_cannot_be_read_closes() {
+    let cases: [(&[&str], _, &[&str]); 6] = [
+        (&[], "all all", &[]),
+        (&[" ::ffff:10.0.0.0/104\t", "", "fd00::/8"], "[10.0.0.0/8] [fd00::/8]", &[]),
+        (&["10.0.0.1"], "[] []", &["UnreadableSourceRange"]),
+        (&[" "], "[] []", &["UnreadableSourceRange"]),
+        (&["10.0.0.0/8", "fd00::/129"], "[10.0.0.0/8] []", &["UnreadableSourceRange"]),
+        (&["10.0.0.0/33", "fd00::/8"], "[] [fd00::/8]", &["UnreadableSourceRange"]),
+    ];
+    for (ranges, sources, reasons) in cases {
+        assert_eq!(admitted(ranges, json!({"name": "web"})), (sources.into(), reasons.into()), "{ranges:?}");
+    }
+    let annotations = json!({"service.beta.kubernetes.io/load-balancer-source-ranges": "10.0.0.0/8"});
+    let annotated = admitted(&[], json!({"name": "web", "annotations": annotations}));
+    assert_eq!(annotated, ("all all".into(), vec!["SourceRangesNotEnforced"]));
+}
+
+#[test]
+fn a_lacking_node_is_named_and_opens_no_address() {
+    let node = |name: &str, addresses: &[&str]| {
+        let addresses = Vec::from_iter(addresses.iter().map(|it| json!({"type": "InternalIP", "address": it})));
+        let node = json!({"metadata": {"name": name}, "status": {"addresses": addresses}});
+        Update::Object(serde_json::from_value::<crate::api::Node>(node).unwrap().reduce("here"))
+    };
+    let relist = |model: &mut Model, nodes: Vec<Update>| {
+        let local = Update::LocalAddresses(["192.0.2.1", "192.0.2.2", "fd00::1"].map(|it| it.parse().unwrap()).into());
+        let updates = [local, Update::ListStarted(Kind::Node)].into_iter().chain(nodes);
+        updates.chain([Update::ListFinished(Kind::Node)]).for_each(|it| model.apply(it));
+        model.settle();
+        let [v4, v6] = Family::ALL.map(|family| model.host(family).node_ports);
+        format!("{v4:?} {v6:?} {:?}", Vec::from_iter(model.notices().map(|it| it.reason)))
+    };
+    let mut files = model();
+    assert_eq!(relist(&mut files, vec![]), "EveryLocal EveryLocal []");
+    assert_eq!(relist(&mut files, vec![node("there", &["192.0.2.1"])]), r#"Only([]) Only([]) ["NodeNotFound"]"#);
+
+    assert_eq!(relist(&mut files, vec![node("here", &[])]), "EveryLocal EveryLocal []");
+
+    let mut api = Model::new(Settings { needs_node: true, ..files.settings });
+    assert_eq!(relist(&mut api, vec![]), r#"Only([]) Only([]) ["NodeNotFound"]"#);
+    assert!(api.health_check_addresses(Family::V4).is_empty() && api.settle().notices.is_empty());
+    assert_eq!(relist(&mut api, vec![node("here", &[])]), r#"Only([]) Only([]) ["NodeWithoutAddress"]"#);
+    let flawed = node("here", &["192.0.2.1", "fd00::x"]);
+    assert_eq!(relist(&mut api, vec![flawed]), r#"Only([192.0.2.1]) Only([]) ["InvalidObject"]"#);
+    assert_eq!(relist(&mut api, vec![node("here", &["192.0.2.1", "fd00::1"])]), "Only([192.0.2.1]) Only([fd00::1]) []");
+    assert_eq!(relist(&mut api, vec![]), r#"Only([192.0.2.1]) Only([fd00::1]) ["NodeNotFound"]"#);
 }
 
 #[test]

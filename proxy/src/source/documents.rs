@@ -1,13 +1,19 @@
 //! The objects in one manifest file.
 
-use serde::Deserialize;
+use std::fmt;
+
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 use serde_saphyr::Spanned;
 
+use super::spelling;
 use crate::api;
 use crate::model::{Kind, Object, Readable};
 
 pub const MAX_FILE_LEN: usize = 512 << 20;
+/// A generated file repeats its slip in every object.
+const MAX_WARNINGS: usize = 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
@@ -16,8 +22,20 @@ pub struct Error {
     cause: String,
 }
 
-/// Parses YAML documents or JSON, and reduces the objects for the node named `node`. One flaw fails the whole text.
+#[derive(Default)]
+pub struct Contents {
+    pub objects: Vec<Object>,
+    /// The first near misses of kinds and fields, each with its object's line.
+    pub warnings: Vec<String>,
+}
+
+/// The objects alone of what [`read`] gives.
 pub fn parse(text: &str, node: &str) -> Result<Vec<Object>, Error> {
+    Ok(read(text, node)?.objects)
+}
+
+/// Parses YAML documents or JSON, and reduces the objects for the node named `node`. One flaw fails the whole text.
+pub fn read(text: &str, node: &str) -> Result<Contents, Error> {
     // The default budget suits configuration files. Here the file's size bounds all but aliases and nesting.
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -35,54 +53,58 @@ pub fn parse(text: &str, node: &str) -> Result<Vec<Object>, Error> {
             cause: error.without_snippet().to_string(),
         })?;
     documents.into_iter().try_for_each(|document| found.add(document, None))?;
-    Ok(found.objects)
+    Ok(found.contents)
 }
 
 /// A document is converted as soon as it is read, so that no tree of a large file is ever held.
-#[derive(Deserialize)]
-#[serde(from = "RawDocument")]
+#[derive(Default)]
 struct Document {
     kind: Option<String>,
+    /// Set unless it is a group of the kinds that Fairlead reads.
+    foreign_group: Option<String>,
     items: Vec<Spanned<Document>>,
+    /// Of the fields that no kind here has, only the names are kept.
     json: String,
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "a Kubernetes object")]
-struct RawDocument {
-    kind: Option<String>,
-    #[serde(rename = "apiVersion")]
-    api_version: Option<String>,
-    items: Option<Vec<Spanned<Document>>>,
-    metadata: Option<Value>,
-    spec: Option<Value>,
-    status: Option<Value>,
-    endpoints: Option<Value>,
-    ports: Option<Value>,
-    #[serde(rename = "addressType")]
-    address_type: Option<Value>,
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
 }
 
-impl From<RawDocument> for Document {
-    fn from(raw: RawDocument) -> Self {
-        let RawDocument { kind, api_version, items, metadata, spec, status, endpoints, ports, address_type } = raw;
-        let names = ["metadata", "spec", "status", "endpoints", "ports", "addressType"].map(String::from);
-        let values = [metadata, spec, status, endpoints, ports, address_type].map(Option::unwrap_or_default);
-        let fields: Map<_, _> = names.into_iter().zip(values).collect();
-        // Other groups reuse the names: Knative has a Service too.
-        let group = api_version.as_deref().and_then(|version| version.split_once('/')).map(|(group, _)| group);
-        let kind = match group {
-            None | Some("discovery.k8s.io" | "networking.k8s.io") => kind,
-            Some(group) => kind.map(|kind| format!("{kind}.{group}")),
-        };
-        Self { kind, items: items.unwrap_or_default(), json: Value::Object(fields).to_string() }
+impl<'de> Visitor<'de> for Document {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a Kubernetes object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        let mut fields = Map::new();
+        while let Some(key) = map.next_key::<String>()? {
+            match key.as_str() {
+                "kind" => self.kind = map.next_value()?,
+                "apiVersion" => {
+                    let version = map.next_value::<Option<String>>()?.unwrap_or_default();
+                    let is_foreign = |group: &&str| Kind::ALL.iter().all(|kind| kind.resource().0 != *group);
+                    self.foreign_group = version.split_once('/').map(|it| it.0).filter(is_foreign).map(Into::into);
+                }
+                "items" => self.items = map.next_value::<Option<_>>()?.unwrap_or_default(),
+                "metadata" | "spec" | "status" | "endpoints" | "ports" | "addressType" => {
+                    fields.insert(key, map.next_value::<Option<Value>>()?.unwrap_or_default());
+                }
+                _ => _ = fields.insert(key, map.next_value().map(|IgnoredAny| Value::Null)?),
+            }
+        }
+        Ok(Self { json: Value::Object(fields).to_string(), ..self })
     }
 }
 
 #[derive(Default)]
 struct Found<'a> {
     node: &'a str,
-    objects: Vec<Object>,
+    contents: Contents,
     lines: std::collections::HashMap<(Kind, crate::model::Name), u64>,
 }
 
@@ -90,29 +112,46 @@ impl Found<'_> {
     /// The items of a `ServiceList` need not say what they are, so they have `implied_kind`.
     fn add(&mut self, document: Spanned<Document>, implied_kind: Option<&str>) -> Result<(), Error> {
         let line = document.referenced.line();
-        let fail = |cause| Error { line, cause };
-        let Document { kind, items, json } = document.value;
+        let Document { kind, foreign_group, items, json } = document.value;
+        let misses = |kind| spelling::of_fields(kind, &serde_json::from_str(&json).unwrap_or_default());
+        // A near miss is often the cause of a fault.
+        let fail = |cause, kind| {
+            let causes = Vec::from_iter([cause].into_iter().chain(misses(kind).into_iter().take(MAX_WARNINGS)));
+            Error { line, cause: causes.join("; ") }
+        };
         let kind = kind.as_deref().or(implied_kind).filter(|kind| !kind.is_empty());
-        let kind = kind.ok_or_else(|| fail("this object has no kind; is the file complete?".into()))?;
-        if let Some(item_kind) = kind.strip_suffix("List") {
+        let kind = kind.ok_or_else(|| fail("this object has no kind; is the file complete?".into(), None))?;
+        if let Some(item_kind) = kind.strip_suffix("List").filter(|_| foreign_group.is_none()) {
+            self.warn(line, misses(None));
             return items.into_iter().try_for_each(|item| self.add(item, Some(item_kind)));
         }
-        let object = match Kind::ALL.into_iter().find(|known| known.name() == kind) {
+        let known = Kind::ALL.into_iter().find(|known| known.name() == kind && foreign_group.is_none());
+        let object = match known {
             Some(Kind::Service) => self.read::<api::Service>(&json),
             Some(Kind::EndpointSlice) => self.read::<api::EndpointSlice>(&json),
             Some(Kind::Node) => self.read::<api::Node>(&json),
             Some(Kind::ServiceCidr) => self.read::<api::ServiceCidr>(&json),
-            None => return Ok(()),
+            None => {
+                self.warn(line, spelling::of_kind(kind, foreign_group.as_deref()));
+                return Ok(());
+            }
         };
-        let object = object.map_err(|cause| fail(format!("{kind}: {cause}")))?;
+        let object = object.map_err(|cause| fail(format!("{kind}: {cause}"), known))?;
+        let name = &object.name;
         if !object.flaws.is_empty() {
-            return Err(fail(format!("{kind} {}: {}", object.name, object.flaws.join("; "))));
+            return Err(fail(format!("{kind} {name}: {}", object.flaws.join("; ")), known));
         }
-        if let Some(first) = self.lines.insert((object.kind, object.name.clone()), line) {
-            return Err(fail(format!("{kind} {} is already defined on line {first}", object.name)));
+        if let Some(first) = self.lines.insert((object.kind, name.clone()), line) {
+            return Err(fail(format!("{kind} {name} is already defined on line {first}"), known));
         }
-        self.objects.push(object);
+        self.warn(line, misses(known).iter().map(|miss| format!("{kind} {name}: {miss}")));
+        self.contents.objects.push(object);
         Ok(())
+    }
+
+    fn warn(&mut self, line: u64, messages: impl IntoIterator<Item = String>) {
+        let room = MAX_WARNINGS - self.contents.warnings.len();
+        self.contents.warnings.extend(messages.into_iter().take(room).map(|message| format!("line {line}: {message}")));
     }
 
     fn read<T: Readable>(&self, json: &str) -> Result<Object, String> {
@@ -168,6 +207,59 @@ mod tests {
         for variant in variants {
             assert_eq!(read(&variant).as_ref(), Ok(&clean), "{variant}");
         }
+    }
+
+    const SLICE: &str = "apiVersion: discovery.k8s.io/v1\nkind: EndpointSlice\nmetadata:\n  name: web\n  labels:\n    kubernetes.io/service-name: web\naddressType: IPv4\nendpoints:\n  - addresses: [10.0.0.1]\n";
+
+    fn warnings(text: &str) -> Vec<String> {
+        super::read(text, "here").unwrap().warnings
+    }
+
+    #[test]
+    fn a_near_miss_is_named_with_the_likely_spelling() {
+        let cases = [
+            (SERVICE.replace("Service", "service"), "Service"),
+            (SERVICE.replace("Service", "Serivce"), "Service"),
+            (SLICE.replace("EndpointSlice", "EndpointSlices"), "EndpointSlice"),
+            ("kind: list\nitems: []".into(), "List"),
+            ("kind: List\nitem: []".into(), "items"),
+            (SERVICE.replace("v1", "core/v1"), "apiVersion: v1"),
+            (SLICE.replace("k8s.io/v1", "k8s.oi/v1"), "apiVersion: discovery.k8s.io/v1"),
+            (format!("{SERVICE}  sessionAffinty: ClientIP"), "sessionAffinity"),
+            (format!("{SERVICE}  load_balancer_source_range: []"), "loadBalancerSourceRanges"),
+            (format!("{SERVICE}      nodeport: 30000"), "nodePort"),
+            (format!("{SERVICE}Status: {{}}"), "status"),
+            (format!("{SERVICE}sessionAffinity: ClientIP"), "spec.sessionAffinity"),
+            (format!("{SLICE}    ready: false"), "endpoints.conditions.ready"),
+            (format!("{SLICE}    conditions: {{redy: false}}"), "ready"),
+            (SLICE.replace("service-name", "serviceName"), "kubernetes.io/service-name"),
+            ("kind: Node\nmetadata: {name: here}\nspec: {podCidr: 10.0.0.0/24}".into(), "podCIDR"),
+            ("kind: ServiceCIDR\nmetadata: {name: all}\nspec: {cidr: [10.0.0.0/24]}".into(), "cidrs"),
+        ];
+        for (text, likely) in cases {
+            let found = warnings(&text);
+            assert!(found.len() == 1 && found[0].ends_with(&format!("did you mean {likely}?")), "{text}\n{found:?}");
+        }
+        for (right, wrong) in [("clusterIP", "clusterIp"), ("kind", "Kind"), ("metadata", "metdata")] {
+            assert!(read(&SERVICE.replace(right, wrong)).unwrap_err().ends_with(&format!("did you mean {right}?")));
+        }
+    }
+
+    #[test]
+    fn what_is_valid_or_resembles_nothing_gives_no_warning() {
+        let kinds = "Pod Role Secret Endpoints ServiceAccount Lease Event CSINode PodList IPAddress Ingress";
+        let texts = [
+            kinds.split(' ').map(|kind| format!("---\nkind: {kind}\n")).collect(),
+            "apiVersion: serving.knative.dev/v1\nkind: Service\n---\napiVersion: longhorn.io/v1\nkind: Node".into(),
+            SERVICE.replace("  name: web", "  name: web\n  labels: {name: a, type: b, app.kubernetes.io/name: c}"),
+            format!("{SERVICE}      targetPort: 1\n  selector: {{prot: a}}\n  externalName: ''\n  ofNextYear: 1"),
+            format!("{SERVICE}  ? {}\n  : 1", "x".repeat(200_000)),
+            format!("{SLICE}    zone: a\n    hostname: b\n    targetRef: {{kind: Pod, name: c}}"),
+        ];
+        for text in texts {
+            assert_eq!(warnings(&text), [""; 0], "{text}");
+        }
+        assert_eq!(warnings(&"---\nkind: service\n".repeat(100)).len(), MAX_WARNINGS);
     }
 
     #[test]

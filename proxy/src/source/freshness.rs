@@ -14,6 +14,8 @@ pub struct Freshness {
     lost_since: Mutex<BTreeMap<Kind, Option<Instant>>>,
     /// Each with what is wrong with it.
     pub bad_files: Mutex<Vec<(PathBuf, String)>>,
+    /// The near misses of kinds and fields in the files that are in use.
+    pub misspellings: Mutex<Vec<(PathBuf, String)>>,
 }
 
 impl Freshness {

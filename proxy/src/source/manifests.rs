@@ -14,8 +14,9 @@ use nix::poll::{PollFd, PollFlags, poll};
 use tracing::{info, warn};
 
 use super::catalogue::Catalogue;
+use super::documents::Contents;
 use super::{Freshness, Sink, documents};
-use crate::model::{Object, Update};
+use crate::model::Update;
 
 /// Catches what inotify cannot see: a replaced folder, or a link's target elsewhere.
 const POLL_MILLISECONDS: u16 = 1000;
@@ -36,14 +37,15 @@ enum FileError {
     Content(#[from] documents::Error),
 }
 
-/// Every object as it is now, or the first fault.
-pub fn read_once(path: &Path, node: &str) -> Result<Vec<Update>, String> {
-    let mut catalogue = Catalogue::default();
+/// Every object as it is now and the files' warnings, or the first fault.
+pub fn read_once(path: &Path, node: &str) -> Result<(Vec<Update>, Vec<String>), String> {
+    let (mut catalogue, mut warnings) = (Catalogue::default(), Vec::new());
     for path in files_at(path).map_err(|error| format!("{path:?}: {error}"))? {
-        let objects = read(&path, node).map_err(|error| format!("{path:?}: {error}"))?;
-        catalogue.set(&path, objects);
+        let contents = read(&path, node).map_err(|error| format!("{path:?}: {error}"))?;
+        warnings.extend(contents.warnings.iter().map(|warning| format!("{path:?}: {warning}")));
+        catalogue.set(&path, contents.objects);
     }
-    Ok(catalogue.take_updates())
+    Ok((catalogue.take_updates(), warnings))
 }
 
 pub fn spawn(path: PathBuf, node: String, sink: Sink, freshness: Arc<Freshness>) -> io::Result<()> {
@@ -64,6 +66,9 @@ pub fn spawn(path: PathBuf, node: String, sink: Sink, freshness: Arc<Freshness>)
             let faults = manifests.files.iter().filter_map(|(path, file)| Some((path.clone(), file.fault.clone()?)));
             let of_folder = manifests.last_error.clone().map(|error| (manifests.path.clone(), error));
             *freshness.bad_files.lock() = faults.chain(of_folder).collect();
+            let files = manifests.files.iter();
+            *freshness.misspellings.lock() =
+                files.flat_map(|(path, file)| file.warnings.iter().map(|it| (path.clone(), it.clone()))).collect();
             // At the start, the last good state of a bad file is in the kernel alone. Leave that serving.
             started = started
                 || manifests.last_error.is_none()
@@ -93,6 +98,7 @@ struct File {
     /// Identifies the content that was last read, good or bad.
     stamp: Option<Stamp>,
     fault: Option<String>,
+    warnings: Vec<String>,
 }
 
 type Stamp = (u64, u64, i64, i64);
@@ -168,7 +174,11 @@ impl Manifests {
         let was_bad = file.fault.is_some();
         (file.stamp, file.fault) = (before, result.as_ref().err().map(ToString::to_string));
         match result {
-            Ok(objects) => self.catalogue.set(&path, objects),
+            Ok(Contents { objects, warnings }) => {
+                warnings.iter().filter(|it| !file.warnings.contains(it)).for_each(|it| warn!(file = ?path, "{it}"));
+                file.warnings = warnings;
+                self.catalogue.set(&path, objects);
+            }
             Err(error) => {
                 warn!(file = ?path, error = error.to_string(), "bad manifest; its last good state keeps serving")
             }
@@ -194,7 +204,7 @@ fn files_at(place: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn read(path: &Path, node: &str) -> Result<Vec<Object>, FileError> {
+fn read(path: &Path, node: &str) -> Result<Contents, FileError> {
     let file = std::fs::File::open(path)?;
     let limit = documents::MAX_FILE_LEN as u64;
     if file.metadata()?.len() > limit {
@@ -204,5 +214,5 @@ fn read(path: &Path, node: &str) -> Result<Vec<Object>, FileError> {
     file.take(limit).read_to_end(&mut bytes)?;
     let text = std::str::from_utf8(&bytes)
         .map_err(|error| FileError::NotText(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count()))?;
-    Ok(documents::parse(text, node)?)
+    Ok(documents::read(text, node)?)
 }

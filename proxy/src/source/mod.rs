@@ -5,6 +5,7 @@ pub mod client;
 pub mod documents;
 mod freshness;
 pub mod manifests;
+mod spelling;
 pub mod watch;
 pub mod wire;
 
