@@ -31,6 +31,9 @@ copy() {
 for file in "${programs[@]}" "${libraries[@]}" /etc/protocols /etc/ssl/certs/ca-certificates.crt /usr/share/doc/fairlead/LICENSE; do
     copy "$file"
 done
+# Where OpenSSL looks for the system's authorities, which count when a kubeconfig names none.
+mkdir -p "$image/usr/lib/ssl"
+ln -s /etc/ssl/certs/ca-certificates.crt "$image/usr/lib/ssl/cert.pem"
 chmod u-s "$image/bin/mount"
 ln -s fairlead "$image/usr/local/bin/kube-proxy"
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fairlead::config::{Config, PortRange, file};
 use fairlead::model::{Family, Model, Object, Readable, Settings, Update};
 use fairlead::wire::{Encoding, Reader};
-use fairlead::{api, documents};
+use fairlead::{api, documents, kubeconfig};
 
 /// Flags whose values are parsed, and name no file.
 const FLAGS: [&str; 7] = [
@@ -26,6 +26,10 @@ pub fn manifests(bytes: &[u8]) {
 pub fn config(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     _ = file::parse(&text);
+    // This setting makes it read the file that the input names.
+    if !text.contains("provideClusterInfo") {
+        _ = kubeconfig::parse(bytes, "/".as_ref(), None);
+    }
     if let Ok(Some(range)) = PortRange::parse(&text) {
         assert_eq!(PortRange::parse(&range.to_string()), Ok(Some(range)));
     }

@@ -16,6 +16,7 @@ mod serve;
 mod source;
 mod sync;
 
+pub use source::client::kubeconfig;
 pub use source::{documents, wire};
 
 /// An error's message followed by those of its causes, for libraries whose own message is only a heading.

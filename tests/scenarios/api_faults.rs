@@ -151,7 +151,7 @@ fn a_rotated_token_is_read_again(lab: &Lab<'_>) {
     let proxy = lab.spawn(&lab.node1, &["--kubeconfig", kubeconfig.to_str().unwrap()]);
     proxy.logs("answered 401");
     std::fs::write(&token, "proxy").unwrap();
-    is_current(&proxy, 120);
+    is_current(&proxy, 20);
     lab.client.reaches(&web.cluster(), &[&lab.a]);
 }
 

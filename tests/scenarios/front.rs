@@ -60,9 +60,13 @@ impl Front {
         Self { state, listener, _upstream: upstream }
     }
 
+    pub fn url(&self) -> String {
+        format!("http://{}", self.listener.local_addr().unwrap())
+    }
+
     pub fn command(&self, lab: &Lab<'_>) -> std::process::Command {
         let mut command = lab.subject.command(&lab.node1);
-        command.arg(format!("--master=http://{}", self.listener.local_addr().unwrap())).arg(Lab::cluster_cidr_flag());
+        command.arg(format!("--master={}", self.url())).arg(Lab::cluster_cidr_flag());
         command
     }
 

@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+use crate::certificates::Authorities;
 use crate::host::unique_number;
 use crate::{Host, Process, SERVICE_CIDRS, backend, eventually_within, network, program, scratch};
 
@@ -22,6 +23,7 @@ pub struct ControlPlane {
     runtime: Runtime,
     api: Option<Api>,
     folder: PathBuf,
+    pub authorities: Authorities,
     pub fabric: Host,
 }
 
@@ -47,7 +49,7 @@ impl ControlPlane {
             .for_each(|family| backend::serve(&runtime, &fabric, (fabric.addresses[family], 8080).into()));
         let folder = scratch().join(format!("control-plane-{}", unique_number()));
         fs::create_dir(&folder).expect("a folder for the control plane");
-        Self { runtime, api: None, folder, fabric }
+        Self { runtime, api: None, folder, authorities: Authorities::new(), fabric }
     }
 
     pub fn start() -> Self {
@@ -230,7 +232,8 @@ impl ControlPlane {
             &format!("--service-account-key-file={at}/accounts.key"),
             &format!("--service-account-signing-key-file={at}/accounts.key"),
         ];
-        Process::start("kube-apiserver", self.fabric.command(program("kube-apiserver")).args(flags))
+        let certificates = self.authorities.install(&self.folder);
+        Process::start("kube-apiserver", self.fabric.command(program("kube-apiserver")).args(flags).args(certificates))
     }
 }
 

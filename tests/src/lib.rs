@@ -3,6 +3,7 @@
 //! A program that uses it calls [`enter`] first. Failures are panics, which say what was expected and what was seen.
 
 mod backend;
+pub mod certificates;
 mod control_plane;
 mod flows;
 mod host;

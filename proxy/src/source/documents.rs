@@ -240,6 +240,7 @@ mod tests {
             let found = warnings(&text);
             assert!(found.len() == 1 && found[0].ends_with(&format!("did you mean {likely}?")), "{text}\n{found:?}");
         }
+        assert!(warnings("kind: Ｓｅｒｖｉｃｅ")[0].ends_with("in ASCII letters"));
         for (right, wrong) in [("clusterIP", "clusterIp"), ("kind", "Kind"), ("metadata", "metdata")] {
             assert!(read(&SERVICE.replace(right, wrong)).unwrap_err().ends_with(&format!("did you mean {right}?")));
         }

@@ -62,6 +62,9 @@ const LIST: &[Place] = &[("", "apiVersion kind metadata items")];
 /// What is amiss with a kind that Fairlead does not read. Other groups reuse the names: Knative has a Service too.
 pub fn of_kind(kind: &str, foreign_group: Option<&str>) -> Option<String> {
     let Some(group) = foreign_group else {
+        if !kind.is_ascii() {
+            return Some(format!("the kind {kind:?} is passed over; write it in ASCII letters"));
+        }
         let lists = ["List", "ServiceList", "EndpointSliceList", "NodeList", "ServiceCIDRList"];
         let likely = nearest(kind, Kind::ALL.map(Kind::name).into_iter().chain(lists))?;
         return Some(format!("the kind {kind:?} is passed over; did you mean {likely}?"));
