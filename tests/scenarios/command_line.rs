@@ -48,6 +48,7 @@ fn all_bad_values_are_reported_together(lab: &Lab<'_>) {
         "--iptables-masquerade-bit=32",
         "--nodeport-addresses=192.0.2.11",
         "--iptables-sync-period=30",
+        "--udp-timeout=5000000000000000h",
         "--masquerade-all=yes",
         "--metrics-bind-address=:10249",
     ];

@@ -28,7 +28,9 @@ pub fn boolean(text: &str) -> Parsed<bool> {
 
 pub fn duration(text: &str) -> Parsed<Duration> {
     let parsed = text.parse::<kube::core::Duration>().ok().filter(|it| !text.is_empty() && !it.is_negative());
-    parsed.map(Duration::from).ok_or("must be a duration with a unit, such as 250ms or 1m30s, and not negative")
+    let parsed = parsed.ok_or("must be a duration with a unit, such as 250ms or 1m30s, and not negative")?;
+    // Go's limit, which also keeps sums of times from overflowing.
+    Some(Duration::from(parsed)).filter(|it| i64::try_from(it.as_nanos()).is_ok()).ok_or("must be at most 2562047h")
 }
 
 pub fn positive_duration(text: &str) -> Parsed<Duration> {
