@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use crate::probe::{receive, send};
+use crate::probe::{ANSWER, SILENCE, receive, send};
 use crate::wait::{rest, stretched};
 use crate::{Host, Outcome, Protocol, Target, eventually, require};
 
@@ -52,10 +52,20 @@ impl PinnedUdp {
     #[track_caller]
     pub fn sees(&self, what: &str, is_right: impl Fn(&Outcome) -> bool) {
         let peers: Vec<_> = self.0.iter().map(|socket| socket.peer_addr().ok().and_then(|it| it.as_socket())).collect();
-        eventually(&format!("the pinned flow to {peers:?} gets {what}"), || {
+        let what = format!("the pinned flow to {peers:?} gets {what}");
+        let arrived = eventually(&what, || {
             let outcomes = self.ask();
-            require(outcomes.iter().all(&is_right), &outcomes)
+            require(outcomes.iter().all(&is_right), &outcomes).map(|()| outcomes)
         });
+        // Once it has moved, every datagram counts.
+        let (count, patience) =
+            if arrived.iter().all(|it| it.backend().is_some()) { (20, ANSWER) } else { (0, SILENCE) };
+        let wait = |limit| self.0.iter().for_each(|it| it.set_read_timeout(Some(stretched(limit))).expect("a socket"));
+        wait(patience);
+        for outcome in (0..count).flat_map(|_| self.ask()) {
+            assert!(is_right(&outcome), "expected from then on: {what}\nseen: {outcome:?}");
+        }
+        wait(SILENCE);
     }
 }
 

@@ -53,6 +53,7 @@ pub struct Host {
     pub node: Option<&'static str>,
     /// How many datagrams its UDP backends have received.
     pub datagrams: Arc<AtomicU64>,
+    pub(crate) memory: crate::expect::Memory,
     pub(crate) cgroup: PathBuf,
     holder: Child,
     channel: Mutex<UnixStream>,
@@ -78,7 +79,8 @@ impl Host {
             .expect("the host's process starts");
         channel.read_exact(&mut [0]).expect("the host's namespaces are made");
         let addresses = PerFamily::from_fn(|family| addresses[family as usize].parse().expect("an address"));
-        Self { name, addresses, node, datagrams: Arc::default(), cgroup, holder, channel: Mutex::new(channel) }
+        let (datagrams, memory) = Default::default();
+        Self { name, addresses, node, datagrams, memory, cgroup, holder, channel: Mutex::new(channel) }
     }
 
     pub fn pid(&self) -> u32 {

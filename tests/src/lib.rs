@@ -5,6 +5,7 @@
 mod backend;
 pub mod certificates;
 mod control_plane;
+mod expect;
 mod flows;
 mod host;
 mod isolation;
@@ -19,13 +20,14 @@ mod wait;
 mod world;
 
 pub use control_plane::{ControlPlane, NAMESPACE};
+pub use expect::Seen;
 pub use fairlead::model::{Family, PerFamily, Protocol};
 pub use flows::{PinnedUdp, Stream, Traffic};
 pub use host::{Host, Process};
 pub use isolation::{enter, scratch};
 pub use kubelet::{Container, Pod};
 pub use network::{CLUSTER_CIDRS, SERVICE_CIDRS, Wiring};
-pub use probe::{Answer, Outcome, Seen, Target};
+pub use probe::{Answer, Outcome, Target};
 pub use programs::program;
 pub use service::{Endpoint, Service};
 pub use subject::{Hook, Metrics, Mode, Program, Proxy, Subject, Variant};

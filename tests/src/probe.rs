@@ -1,8 +1,8 @@
-//! Real connections, and what a scenario expects of them.
+//! Real connections, one at a time.
 
-use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use socket2::{Socket, Type};
@@ -11,9 +11,11 @@ use crate::wait::stretched;
 use crate::{Family, Host, PerFamily, Protocol, eventually, require, sctp};
 
 /// Silence for this long counts as a drop.
-const SILENCE: Duration = Duration::from_millis(300);
-/// With this many probes, one unwanted backend among three goes unnoticed once in 400,000 rounds.
-const ROUND: usize = 32;
+pub(crate) const SILENCE: Duration = Duration::from_millis(300);
+/// For an answer that must come, from a backend that may wait for a CPU.
+pub(crate) const ANSWER: Duration = Duration::from_secs(5);
+/// Ends before the first retransmission, which would hide a lost SYN. A handshake waits for no process.
+const HANDSHAKE: Duration = Duration::from_millis(900);
 
 /// A port to dial, in one family or both.
 #[derive(Clone, Debug)]
@@ -87,15 +89,6 @@ impl Outcome {
     }
 }
 
-/// The source address that backends should see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Seen {
-    Anything,
-    Client,
-    /// An address that is not the client's.
-    Masqueraded,
-}
-
 pub(crate) fn receive(mut socket: &Socket) -> io::Result<Vec<u8>> {
     let mut buffer = vec![0; 256];
     let length = socket.read(&mut buffer)?;
@@ -160,18 +153,33 @@ impl Host {
         protocol: Protocol,
         patience: Duration,
     ) -> Outcome {
+        self.exchange(source, target, protocol, [patience; 2])
+    }
+
+    /// One new connection, which must be answered at its first attempt.
+    pub(crate) fn probe_once(&self, target: SocketAddr, protocol: Protocol) -> Outcome {
+        self.exchange(None, target, protocol, [HANDSHAKE, ANSWER])
+    }
+
+    fn exchange(
+        &self,
+        source: Option<SocketAddr>,
+        target: SocketAddr,
+        protocol: Protocol,
+        patience: [Duration; 2],
+    ) -> Outcome {
         // A datagram from a port that was used lately would join the old flow, so each probe gets its own.
-        let fresh_port = 1024 + (crate::host::unique_number() % 28_000) as u16;
+        let fresh_port = 1024 + (self.memory.probes.fetch_add(1, Ordering::Relaxed) % 28_000) as u16;
         let family = Family::of(target.ip());
         let source = match source.unwrap_or(SocketAddr::new(family.unspecified(), 0)) {
             any if protocol == Protocol::Udp && any.port() == 0 => Some(SocketAddr::new(any.ip(), unused(fresh_port))),
             _ => source,
         };
-        let (socket, patience) = (self.client_socket(source, target, protocol), stretched(patience));
+        let (socket, [to_connect, to_answer]) = (self.client_socket(source, target, protocol), patience.map(stretched));
         let exchange = || {
-            socket.set_read_timeout(Some(patience))?;
+            socket.set_read_timeout(Some(to_answer))?;
             match protocol {
-                Protocol::Tcp => socket.connect_timeout(&target.into(), patience)?,
+                Protocol::Tcp => socket.connect_timeout(&target.into(), to_connect)?,
                 Protocol::Udp => socket.connect(&target.into()).and_then(|()| send(&socket, b"?"))?,
                 Protocol::Sctp => {
                     socket.connect(&SocketAddr::new(target.ip(), 0).into())?;
@@ -186,58 +194,6 @@ impl Host {
             receive(&socket)
         };
         Outcome::of(exchange())
-    }
-
-    /// Waits until new connections to `target` are answered by each of `backends`, and by nothing else.
-    #[track_caller]
-    pub fn reaches(&self, target: &Target, backends: &[&Host]) {
-        self.reaches_as(target, backends, Seen::Anything);
-    }
-
-    #[track_caller]
-    pub fn reaches_as(&self, target: &Target, backends: &[&Host], seen: Seen) {
-        let wanted: BTreeSet<_> = backends.iter().map(|backend| backend.name).collect();
-        for &address in &target.addresses {
-            let own = self.addresses[Family::of(address.ip())];
-            let what = format!("{} reaches {wanted:?} at {address}/{}, seen as {seen:?}", self.name, target.protocol);
-            eventually(&what, || {
-                let mut answered = BTreeSet::new();
-                for _ in 0..ROUND {
-                    let outcome = self.probe(address, target.protocol);
-                    let Outcome::Answered(answer) = &outcome else { return require(false, outcome) };
-                    let source_is_right = seen == Seen::Anything || (answer.source == own) == (seen == Seen::Client);
-                    require(source_is_right && wanted.contains(&*answer.backend), answer)?;
-                    answered.insert(answer.backend.clone());
-                }
-                require(answered.len() == wanted.len(), answered)
-            });
-        }
-    }
-
-    #[track_caller]
-    pub fn is_refused(&self, target: &Target) {
-        self.gets(target, &Outcome::Refused);
-    }
-
-    #[track_caller]
-    pub fn is_dropped(&self, target: &Target) {
-        self.gets(target, &Outcome::Silent);
-    }
-
-    #[track_caller]
-    fn gets(&self, target: &Target, wanted: &Outcome) {
-        eventually(&format!("{} gets {wanted:?} from {target:?}", self.name), || {
-            // Silence takes time to observe, so the families wait together.
-            let outcomes: Vec<_> = std::thread::scope(|scope| {
-                let probes: Vec<_> = target
-                    .addresses
-                    .iter()
-                    .map(|at| scope.spawn(|| self.probe_expecting(*wanted == Outcome::Silent, *at, target.protocol)))
-                    .collect();
-                probes.into_iter().map(|probe| probe.join().expect("a probe ends")).collect()
-            });
-            require(outcomes.iter().all(|outcome| outcome == wanted), &outcomes)
-        });
     }
 
     /// The head and the body of the answer to a GET.
@@ -266,5 +222,5 @@ impl Host {
 
 /// Steps over the ports on which hosts of the lab listen.
 fn unused(port: u16) -> u16 {
-    if [4789, 8080, 8081].contains(&port) { 1023 - port % 3 } else { port }
+    [4789, 8080, 8081].iter().position(|taken| *taken == port).map_or(port, |index| 1023 - index as u16)
 }
