@@ -10,7 +10,7 @@ build:
 	cargo build --locked --release -p fairlead
 
 setup:
-	scripts/setup.sh build lab cluster chart
+	scripts/setup.sh build lab cluster chart old-nft
 
 demo:
 	scripts/setup.sh build lab

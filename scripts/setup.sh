@@ -81,11 +81,30 @@ install_promtool() {
     rm .lab/prometheus_*.deb
 }
 
+# Debian 11's nft 0.9.8 with its own libraries, as the program nft-old.
+install_old_nft() {
+    [[ ! -x .lab/bin/nft-old ]] || return 0
+    packages debian-archive-keyring
+    local root=$PWD/.lab/nft-old
+    rm -rf "$root"
+    scripts/debian-download.sh bullseye "$root" nftables libnftables1 libnftnl11
+    for package in "$root"/*.deb; do dpkg-deb --extract "$package" "$root"; done
+    mkdir -p .lab/bin
+    cat >.lab/download <<'END'
+#!/bin/sh
+root=$(dirname "$0")/../nft-old
+LD_LIBRARY_PATH=$(echo "$root"/usr/lib/*-linux-*) exec "$root/usr/sbin/nft" "$@"
+END
+    chmod +x .lab/download
+    mv .lab/download .lab/bin/nft-old
+}
+
 for group in "$@"; do
     case $group in
     build) packages gcc libc6-dev pkg-config libnftnl-dev libmnl-dev libssl-dev clang libbpf-dev ;;
     lab) packages iproute2 nftables iptables conntrack ethtool openssl util-linux ;;
     cluster) cluster ;;
+    old-nft) install_old_nft ;;
     chart) install_helm; install_promtool ;;
     image) packages buildah runc debootstrap debian-archive-keyring ;;
     bench) packages haproxy ;;

@@ -11,6 +11,7 @@ use crate::{Error, Message, Request};
 
 /// The kernel fills at most 32 KiB per datagram of a dump.
 const RECEIVE_BUFFER_LEN: usize = 64 * 1024;
+const SEND_OVERHEAD: usize = 1024;
 
 /// A message that the kernel refused.
 #[derive(Debug)]
@@ -67,7 +68,7 @@ impl Socket {
     ///
     /// The kernel handles them inside the system call, so no acknowledgement is needed to know the outcome.
     pub fn submit(&mut self, messages: &[u8]) -> Result<Vec<Refusal>, Error> {
-        self.make_room(messages.len()).map_err(Error::during("enlarge the send buffer"))?;
+        self.room_for(messages.len())?;
         self.inner.send(messages, 0).map_err(Error::during("send a batch"))?;
         let mut refusals = Vec::new();
         // When there are more refusals than the queue holds, the first ones are still there to read.
@@ -155,13 +156,19 @@ impl Socket {
         }
     }
 
-    fn make_room(&self, length: usize) -> io::Result<()> {
-        let needed = length + 1024;
-        if getsockopt(&self.inner, sockopt::SndBuf)? < needed {
+    /// Makes room for a datagram of `length` bytes if it may, and returns the length of the longest that now fits.
+    pub fn room_for(&self, length: usize) -> Result<usize, Error> {
+        let needed = length + SEND_OVERHEAD;
+        let enlarge = || {
+            let size = getsockopt(&self.inner, sockopt::SndBuf)?;
+            if size >= needed {
+                return Ok(size);
+            }
             // Forcing needs real root. In a user namespace the plain option goes up to net.core.wmem_max.
             setsockopt(&self.inner, sockopt::SndBufForce, &needed)
                 .or_else(|_| setsockopt(&self.inner, sockopt::SndBuf, &needed))?;
-        }
-        Ok(())
+            Ok(getsockopt(&self.inner, sockopt::SndBuf)?)
+        };
+        enlarge().map(|size| size.saturating_sub(SEND_OVERHEAD)).map_err(Error::during("enlarge the send buffer"))
     }
 }

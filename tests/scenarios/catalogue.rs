@@ -88,6 +88,10 @@ impl Scenario {
         self.except(|subject| subject.mode != Mode::Userspace, "it is about the userspace mode")
     }
 
+    pub fn without_edge(self) -> Self {
+        self.except(|subject| subject.edge.is_some(), "the edge path does not bear on it")
+    }
+
     pub fn edge_only(self) -> Self {
         self.except(|subject| subject.edge.is_none(), "it is about the edge path")
     }

@@ -267,8 +267,10 @@ fn a_service_that_the_kernel_refuses_is_isolated(lab: &Lab<'_>) {
 }
 
 fn ipv6_that_cannot_be_translated_matters_only_once_it_is_needed(lab: &Lab<'_>) {
-    let broken = lab.folder.join(format!("ip6tables-{}-save", lab.subject.variant().name()));
-    std::os::unix::fs::symlink(program("false"), broken).unwrap();
+    for command in ["save", "restore"] {
+        let broken = lab.folder.join(format!("ip6tables-{}-{command}", lab.subject.variant().name()));
+        std::os::unix::fs::symlink(program("false"), broken).unwrap();
+    }
     let mut command = lab.subject.command(&lab.node1);
     command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).arg("--iptables-sync-period=200ms");
     let proxy = Proxy::spawn(

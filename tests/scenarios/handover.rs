@@ -9,20 +9,12 @@ scenarios! {
     rolling_back_needs_no_step: own_feature(),
     what_the_new_mode_lacks_is_warned_of: own_feature().in_one_mode(),
     loopback_stays_guarded_without_the_right_to_close_it: own_feature().iptables_only(),
-    a_kube_proxy_that_came_later_is_not_left_to_win: own_feature().in_one_mode(),
     a_chain_that_another_program_uses_stays: own_feature().in_one_mode(),
     cleanup_is_refused_beside_the_agent_and_without_privilege: own_feature().in_one_mode(),
     localhost_node_ports_are_relayed_on_request: own_feature().except(Subject::is_iptables, "it translates them"),
 }
 
 const RELAYED: &str = "a relay shows another source address, so it is no like-for-like successor";
-
-fn start_as<'a>(lab: &'a Lab<'_>, subject: Subject) -> Proxy<'a> {
-    let mut command = subject.command(&lab.node1);
-    command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).arg(Lab::cluster_cidr_flag());
-    command.args(subject.is_fairlead().then(|| format!("--iptables-variant={}", subject.variant().name())));
-    Proxy::spawn(&lab.node1, &mut command)
-}
 
 fn in_both_variants(lab: &Lab<'_>, arguments: &[&str]) -> String {
     lab.node1.sh(&format!("for it in iptables-nft iptables-legacy; do $it {}; done", arguments.join("; $it ")))
@@ -47,20 +39,6 @@ fn seed_foreign_rules<'a>(lab: &'a Lab<'_>) -> impl Fn() -> String + 'a {
             ["KUBELET", "KUBE-ROUTER", "SVC-OTHER", "IPTABLES-HINT", "ip cni"].iter().any(|it| line.contains(it))
         };
         String::from_iter(all.lines().filter(is_foreign).filter(|line| !line.contains("counter")))
-    }
-}
-
-fn has_rules_of(lab: &Lab<'_>, subject: Subject) -> bool {
-    let saved = || lab.node1.sh(&format!("iptables-{0}-save; ip6tables-{0}-save", subject.variant().name()));
-    match (subject.is_fairlead(), subject.is_iptables()) {
-        (true, true) => saved().contains("FL-"),
-        (true, false) => lab.node1.sh("nft list tables").contains("fairlead"),
-        (false, true) => {
-            ["KUBE-SERVICES", "KUBE-SEP", "KUBE-FORWARD", "KUBE-PROXY"].iter().any(|it| saved().contains(it))
-        }
-        (false, false) => {
-            lab.node1.sh("nft list table ip kube-proxy || true; nft list table ip6 kube-proxy || true").contains("hook")
-        }
     }
 }
 
@@ -166,21 +144,6 @@ fn loopback_stays_guarded_without_the_right_to_close_it(lab: &Lab<'_>) {
     drop(lab.start(&[]));
     lab.node1.sh("mount --bind -o ro /proc/sys /proc/sys");
     assert_eq!((fairlead(lab, &["--cleanup"]).0, state()), (0, ("1\n".into(), true)));
-}
-
-fn a_kube_proxy_that_came_later_is_not_left_to_win(lab: &Lab<'_>) {
-    let mut web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
-    let proxy = lab.start(&["--iptables-sync-period=2s"]);
-    for (latecomer, backend) in Subject::KUBE_PROXY.into_iter().zip([&lab.b, &lab.a2, &lab.b2]) {
-        let kube_proxy = start_as(lab, latecomer);
-
-        eventually("kube-proxy has written its rules", || require(all_rules(lab).contains("lab/web"), "none"));
-        drop(kube_proxy);
-        web = lab.apply_endpoints(web.to(&[backend]));
-        eventually("they are gone", || require(!has_rules_of(lab, latecomer), proxy.log()));
-        lab.client.reaches(&web.cluster(), &[backend]);
-    }
-    proxy.logs("keep it off this node");
 }
 
 fn a_chain_that_another_program_uses_stays(lab: &Lab<'_>) {

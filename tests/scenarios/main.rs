@@ -27,6 +27,7 @@ mod front;
 mod generated;
 mod handover;
 mod health;
+mod hosts;
 mod image;
 mod iptables;
 mod manifests;
@@ -35,9 +36,12 @@ mod neighbours;
 mod node;
 mod node_ports;
 mod policies;
+mod probes;
 mod real_neighbours;
 mod relay;
+mod rivals;
 mod ruleset;
+mod sharing;
 mod shortcuts;
 mod socket_path;
 mod source_ranges;
@@ -78,6 +82,7 @@ fn main() {
         generated::all(),
         handover::all(),
         health::all(),
+        hosts::all(),
         image::all(),
         iptables::all(),
         manifests::all(),
@@ -85,9 +90,12 @@ fn main() {
         neighbours::all(),
         node_ports::all(),
         policies::all(),
+        probes::all(),
         real_neighbours::all(),
         relay::all(),
+        rivals::all(),
         ruleset::all(),
+        sharing::all(),
         shortcuts::all(),
         socket_path::all(),
         source_ranges::all(),

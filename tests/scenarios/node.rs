@@ -42,6 +42,28 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+pub fn start_as<'a>(lab: &'a Lab<'_>, subject: Subject) -> Proxy<'a> {
+    let mut command = subject.command(&lab.node1);
+    command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).arg(Lab::cluster_cidr_flag());
+    command.args(subject.is_fairlead().then(|| format!("--iptables-variant={}", subject.variant().name())));
+    Proxy::spawn(&lab.node1, &mut command)
+}
+
+pub fn has_rules_of(lab: &Lab<'_>, subject: Subject) -> bool {
+    let saved = || lab.node1.sh(&format!("iptables-{0}-save; ip6tables-{0}-save", subject.variant().name()));
+    match (subject.is_fairlead(), subject.is_iptables()) {
+        (true, true) => saved().contains("FL-"),
+        (true, false) => lab.node1.sh("nft list tables").contains("fairlead"),
+        (false, true) => {
+            ["KUBE-SERVICES", "KUBE-SEP", "KUBE-FORWARD", "KUBE-PROXY"].iter().any(|it| saved().contains(it))
+        }
+        (false, false) => lab
+            .node1
+            .sh("nft list table ip kube-proxy || true; nft list table ip6 kube-proxy || true")
+            .contains("chain services"),
+    }
+}
+
 /// Every rule on the node, in every place.
 pub fn all_rules(lab: &Lab<'_>) -> String {
     lab.node1.sh("nft list ruleset 2>/dev/null; for it in iptables ip6tables; do $it-nft-save; $it-legacy-save; done")

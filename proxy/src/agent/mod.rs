@@ -172,14 +172,8 @@ impl Agent {
             let message = "the ipvs mode is served by the nftables mode, without IPVS's schedulers; a roll-back to IPVS needs fairlead --cleanup";
             self.reporter.announce(true, "IPVSDeprecation", message.into());
         }
-        tokio::spawn(
-            handover::TakeOver {
-                view: self.view.clone(),
-                sweeper: self.sweeper.clone(),
-                reporter: self.reporter.clone(),
-            }
-            .run(),
-        );
+        let (view, sweeper, reporter) = (self.view.clone(), self.sweeper.clone(), self.reporter.clone());
+        tokio::spawn(handover::Sentry::run(handover::TakeOver { view, sweeper, reporter }));
         tokio::select! {
             result = serve::admin::serve(lock, self.view.clone()) => result.map_err(cannot("serve the admin socket")),
             error = serve::run(self.view.clone()) => {

@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::handover::kube_proxy;
 use crate::node::lock::WriterLock;
 
+/// It varies, so that two that have let go for each other do not meet again.
 const RETRY: Duration = Duration::from_millis(100);
 
 pub async fn until_free(config: &Config) -> io::Result<WriterLock> {
@@ -18,11 +19,15 @@ pub async fn until_free(config: &Config) -> io::Result<WriterLock> {
             None => "another Fairlead",
             // With the lock held, whatever answers on the proxy's ports is no Fairlead.
             Some(_) if kube_proxy::is_running(config).await => "kube-proxy",
-            Some(lock) => return Ok(lock),
+            Some(lock) if lock.has_usual_name => return Ok(lock),
+            Some(lock) => {
+                warn!("a program that is not root's holds the socket @fairlead, and is ignored; find it with ss -xap");
+                return Ok(lock);
+            }
         };
         if std::mem::replace(&mut last_rival, rival) != rival {
             warn!("{rival} runs on this node; standing by to take over when it ends");
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY.mul_f32(0.5 + fastrand::f32())).await;
     }
 }

@@ -16,6 +16,8 @@ const QUEUE_LEN: usize = 2 << 20;
 pub enum Touched {
     #[default]
     No,
+    /// Only another program's rules have changed, in a chain that is shared with it.
+    Beside,
     /// Notifications were lost.
     Perhaps,
     Yes,
@@ -25,7 +27,7 @@ pub enum Touched {
 pub struct Monitor {
     listener: Socket,
     asker: Socket,
-    is_about_us: fn(&Message<'_>, Family) -> bool,
+    concern: fn(&Message<'_>, Family) -> Touched,
     touched: PerFamily<Touched>,
     own_commits: u32,
     /// How many commits others had made when each family was last compared.
@@ -33,12 +35,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn open(is_about_us: fn(&Message<'_>, Family) -> bool) -> Result<Self, Error> {
+    pub fn open(concern: fn(&Message<'_>, Family) -> Touched) -> Result<Self, Error> {
         let mut listener = Socket::open()?;
         listener.set_queue_len(QUEUE_LEN)?;
         listener.subscribe(NOTIFICATIONS, true)?;
         let (touched, compared_at) = Default::default();
-        Ok(Self { listener, asker: Socket::open()?, is_about_us, touched, own_commits: 0, compared_at })
+        Ok(Self { listener, asker: Socket::open()?, concern, touched, own_commits: 0, compared_at })
     }
 
     /// Becomes readable when any program commits. It is only to be waited on, not read.
@@ -68,9 +70,14 @@ impl Monitor {
         result.map(drop)
     }
 
+    /// [`Touched::Beside`] is told once.
     pub fn touched(&mut self, family: Family) -> Touched {
         self.listen(None);
-        self.touched[family]
+        let touched = self.touched[family];
+        if touched == Touched::Beside {
+            self.touched[family] = Touched::No;
+        }
+        touched
     }
 
     /// Without a commit by another program, the contents cannot have changed.
@@ -88,8 +95,8 @@ impl Monitor {
     fn listen(&mut self, own_port: Option<u32>) {
         let lost = self.listener.notifications(|message| {
             for family in Family::ALL {
-                if Some(message.sender) != own_port && (self.is_about_us)(&message, family) {
-                    self.touched[family] = Touched::Yes;
+                if Some(message.sender) != own_port {
+                    self.touched[family] = self.touched[family].max((self.concern)(&message, family));
                 }
             }
         });
@@ -103,10 +110,11 @@ impl Monitor {
     }
 
     fn foreign_commits(&mut self) -> Result<u32, Error> {
-        let request = Request::new(libc::NFNL_SUBSYS_NFTABLES as u8, libc::NFT_MSG_GETGEN as u8, 0);
-        Ok(self
-            .asker
-            .ask(&request, |answer| answer.attributes().get(GENERATION)?.be_u32())?
-            .wrapping_sub(self.own_commits))
+        Ok(generation(&mut self.asker)?.wrapping_sub(self.own_commits))
     }
+}
+
+pub fn generation(socket: &mut Socket) -> Result<u32, Error> {
+    let request = Request::new(libc::NFNL_SUBSYS_NFTABLES as u8, libc::NFT_MSG_GETGEN as u8, 0);
+    socket.ask(&request, |answer| answer.attributes().get(GENERATION)?.be_u32())
 }

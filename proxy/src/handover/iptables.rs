@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 
 use super::Whose;
-use crate::dataplane::iptables::{Chain, Commands, Error, PORTMAP_MARK, Table, Variant, scripts, target_of};
-use crate::dataplane::nftables::Kernel;
+use crate::dataplane::iptables::{BUILT_IN, Chain, Commands, Error, PORTMAP_MARK, Table, Variant, scripts, target_of};
+use crate::dataplane::nftables::{ForeignRule, Kernel};
 
 /// What kube-proxy's iptables, ipvs and former userspace modes name after `KUBE-`. The kubelet's are not among them.
 const FIXED: [&str; 17] = [
@@ -28,7 +28,6 @@ const FIXED: [&str; 17] = [
 ];
 /// These are followed by sixteen characters of base32.
 const HASHED: [&str; 6] = ["SVC-", "SVL-", "EXT-", "FW-", "SEP-", "XLB-"];
-const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// The filter table goes first: without the nat table's rules, its guards would refuse what they used to translate.
 const TABLES: [Table; 3] = [Table::Filter, Table::Nat, Table::Mangle];
 
@@ -80,7 +79,8 @@ pub async fn remove(commands: Commands, whose: Whose, removed: &mut Removed) -> 
     for table in TABLES {
         if may_hold(commands, table, whose).await {
             let saved = commands.save(table).await?;
-            let (scripts, found) = crate::off_thread(move || plan(&saved, commands.variant, table, whose)).await;
+            let (hooks, scripts, found) = crate::off_thread(move || plan(&saved, commands.variant, table, whose)).await;
+            unhook(commands, table, hooks).await?;
             for script in scripts {
                 commands.restore(&script).await?;
             }
@@ -93,10 +93,24 @@ pub async fn remove(commands: Commands, whose: Whose, removed: &mut Removed) -> 
     Ok(())
 }
 
-fn plan(saved: &str, variant: Variant, table: Table, whose: Whose) -> (Vec<String>, Removed) {
+/// Deletes these rules of built-in chains, each of which begins with its chain.
+async fn unhook(commands: Commands, table: Table, hooks: Vec<String>) -> Result<(), Error> {
+    if hooks.is_empty() {
+        return Ok(());
+    }
+    if commands.variant == Variant::Legacy {
+        let deletions = String::from_iter(hooks.iter().map(|rule| format!("-D {rule}\n")));
+        return commands.restore(&format!("*{}\n{deletions}COMMIT\n", table.name())).await.map(drop);
+    }
+    let is_hook = move |rule: &ForeignRule| hooks.iter().any(|hook| target_of(hook) == rule.target.as_deref());
+    commands.delete_by_handle(table, BUILT_IN.into(), move |rules| rules.retain(is_hook)).await
+}
+
+/// The hooks to delete, the scripts to run after that, and what goes with them.
+fn plan(saved: &str, variant: Variant, table: Table, whose: Whose) -> (Vec<String>, Vec<String>, Removed) {
     let names = saved.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
     let mut doomed: BTreeSet<_> = names.filter(|name| whose.owns(name)).collect();
-    let (mut unhooks, mut in_use, mut has_rules) = (String::new(), BTreeSet::new(), HashSet::new());
+    let (mut hooks, mut in_use, mut has_rules) = (Vec::new(), BTreeSet::new(), HashSet::new());
     let mut found = Removed::default();
     for rule in saved.lines().filter_map(|line| line.strip_prefix("-A ")) {
         let chain = rule.split(' ').next().unwrap_or_default();
@@ -110,7 +124,7 @@ fn plan(saved: &str, variant: Variant, table: Table, whose: Whose) -> (Vec<Strin
                 && (rule.contains("-d 127.") || !rule.contains("-d "));
             found.served_localhost = found.served_localhost.or(serves_localhost.then_some(variant));
         } else if BUILT_IN.contains(&chain) && target != PORTMAP_MARK {
-            unhooks += &format!("-D {rule}\n");
+            hooks.push(rule.to_owned());
             found.opened_firewall |=
                 table == Table::Filter && chain != "OUTPUT" && saved.contains(&format!(":{chain} DROP"));
         } else {
@@ -123,7 +137,6 @@ fn plan(saved: &str, variant: Variant, table: Table, whose: Whose) -> (Vec<Strin
     let emptied: Vec<_> = emptied.map(|name| Chain::new(*name, [])).collect();
     found.chains = doomed.len() + emptied.len();
 
-    let unhook = (!unhooks.is_empty()).then(|| format!("*{}\n{unhooks}COMMIT\n", table.name()));
     let doomed: Vec<_> = doomed.into_iter().map(String::from).collect();
-    (unhook.into_iter().chain(scripts(variant, table, &emptied, &doomed)).collect(), found)
+    (hooks, scripts(variant, table, &emptied, &doomed), found)
 }

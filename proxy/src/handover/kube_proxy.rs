@@ -8,6 +8,7 @@ use tokio::net::TcpStream;
 
 use crate::config::Config;
 use crate::model::Family;
+use crate::node::sockets;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -16,10 +17,25 @@ pub async fn is_running(config: &Config) -> bool {
     let usual = |port| SocketAddr::new(Family::V4.localhost(), port);
     let health = config.listening.health.into_iter().chain([usual(10_256)]).map(|at| (at, "/livez", "\"lastUpdated\""));
     let metrics = [config.listening.metrics, usual(10_249)].map(|at| (at, "/configz", "\"kubeproxy.config.k8s.io\""));
-    let answers = health.chain(metrics).map(async |(address, path, sign)| {
-        matches!(tokio::time::timeout(PATIENCE, get(address, path)).await, Ok(Ok(answer)) if answer.contains(sign))
+    // Any user can listen on these ports. A kernel that does not tell who does leaves no choice but to ask.
+    let listeners = crate::off_thread(sockets::roots_listeners).await.ok();
+    let is_roots = |(address, ..): &(SocketAddr, _, _)| {
+        let takes = |at: SocketAddr| {
+            at.port() == address.port()
+                && (at.ip() == address.ip() || at.ip().is_unspecified() || address.ip().is_unspecified())
+        };
+        listeners.as_ref().is_none_or(|all| all.iter().any(|listener| takes(listener.local)))
+    };
+    let answers = health.chain(metrics).filter(is_roots).map(async |(address, path, sign)| {
+        tokio::time::timeout(PATIENCE, get(address, path)).await.map(|answer| answer.is_ok_and(|it| it.contains(sign)))
     });
-    futures_util::future::join_all(answers).await.contains(&true)
+    let answers = futures_util::future::join_all(answers).await;
+    // A program that ends closes its ports. One that holds them in silence, beside kube-proxy's rules, is only slow.
+    answers.contains(&Ok(true)) || (answers.iter().any(Result::is_err) && has_rules().await)
+}
+
+async fn has_rules() -> bool {
+    !super::find_rules().await[0].is_empty()
 }
 
 async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {

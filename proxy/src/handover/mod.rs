@@ -3,6 +3,9 @@
 mod iptables;
 mod ipvs;
 pub mod kube_proxy;
+mod latecomer;
+mod lookout;
+mod sentry;
 mod take_over;
 
 use std::io;
@@ -11,6 +14,7 @@ use tracing::info;
 
 use self::iptables::Removed;
 pub use self::ipvs::has_ipvs;
+pub use self::sentry::Sentry;
 pub use self::take_over::TakeOver;
 use crate::config::Config;
 use crate::dataplane::iptables::{Commands, LOOPBACK_GUARD, ROUTE_LOCALNET, Table, Variant};
@@ -103,7 +107,7 @@ async fn remove_rules(family: Family, kube_proxy: bool, in_use: Option<Surveyor>
         if kernel.has_own_table(family).is_err() {
             return Ok::<_, Error>(false);
         }
-        let theirs = kube_proxy && kernel.remove_kube_proxy_rules(family, uses_tables)?;
+        let theirs = kube_proxy && kernel.remove_kube_proxy_rules(family)?;
         Ok((!uses_tables && kernel.remove_own_table(family)?) || theirs)
     });
     let (had_tables, mut removed) = (tables.await?, Removed::default());

@@ -7,14 +7,13 @@ use std::time::Duration;
 use tracing::{info, warn};
 
 use super::iptables::Removed;
-use super::{Error, close_loopback, ipvs, is_route_localnet_on, remove_rules};
+use super::{Error, close_loopback, find_rules, ipvs, is_route_localnet_on, remove_rules};
 use crate::config::Mode;
-use crate::dataplane::iptables::{Commands, Variant};
-use crate::dataplane::nftables::Kernel;
 use crate::dataplane::sweep::Sweeper;
 use crate::model::{Family, Host, NodePortAddresses};
 use crate::serve::View;
 use crate::serve::events::Reporter;
+use crate::serve::health::Obstacle;
 use crate::{metrics, node};
 
 const SYNC_POLL: Duration = Duration::from_millis(20);
@@ -26,25 +25,18 @@ pub struct TakeOver {
 }
 
 impl TakeOver {
-    /// A kube-proxy that starts later cannot stand by, and its rules would win for good. They go once they have been
-    /// there for a whole sync period, which spares a roll-back in which both run for a moment.
-    pub async fn run(self) {
-        // Closing a netfilter socket waits for the kernel, so this one stays.
-        let mut kernel = Kernel::open().ok();
-        loop {
-            self.take_all().await;
-            let mut sightings = 0;
-            while sightings < 2 {
-                tokio::time::sleep(self.view.config.sync_period).await;
-                sightings = if has_returned(&mut kernel).await { sightings + 1 } else { 0 };
-            }
-            let message = "kube-proxy has written rules since Fairlead started, and they are being removed; keep it off this node";
-            self.reporter.announce(true, "AnotherProxy", message.into());
-        }
+    /// Until they are removed, the rules that a start finds keep the agent from being ready.
+    pub(super) async fn note_leftovers(&self) {
+        let [theirs, ours] = find_rules().await;
+        let others = theirs.into_iter().chain(ours.into_iter().filter(|place| *place != self.view.surveyor));
+        let place = others.map(|it| it.name()).chain(ipvs::has_ipvs().then(|| "IPVS".into())).next();
+        let message =
+            place.map(|place| format!("an earlier proxy's rules are still in {place}, and may outvote Fairlead's"));
+        self.view.health.set_obstacle(Obstacle::OtherProxy, message);
     }
 
     /// A family that never syncs keeps the old rules.
-    async fn take_all(&self) {
+    pub(super) async fn take_all(&self) {
         let (mut retry, mut waiting, mut had_ipvs) = (SYNC_POLL, node::families(), false);
         while !waiting.is_empty() {
             tokio::time::sleep(retry).await;
@@ -64,10 +56,15 @@ impl TakeOver {
                         retry = (retry * 8).min(self.view.config.sync_period);
                         self.view.metrics.nftables_cleanup_failures.get_or_create(&metrics::of(family)).inc();
                         warn!(%family, error = error.to_string(), retry_in = ?retry, "cannot remove an earlier proxy's rules, which may outvote ours");
+                        let message = format!(
+                            "an earlier proxy's {family} rules may outvote Fairlead's, and cannot be removed: {error}"
+                        );
+                        self.view.health.set_obstacle(Obstacle::OtherProxy, Some(message));
                     }
                 }
             }
         }
+        self.view.health.set_obstacle(Obstacle::OtherProxy, None);
     }
 
     async fn take(&self, family: Family, had_ipvs: Option<&mut bool>) -> Result<bool, Error> {
@@ -124,17 +121,4 @@ impl TakeOver {
             self.reporter.announce(true, "FirewallRulesLost", message);
         }
     }
-}
-
-/// Asks for one chain in each place, which costs the same however many rules there are.
-async fn has_returned(kernel: &mut Option<Kernel>) -> bool {
-    for family in Family::ALL {
-        let mut has_chain = |(table, chain)| kernel.as_mut().is_some_and(|it| it.has_chain(family, table, chain));
-        if [("kube-proxy", "services"), ("nat", "KUBE-SERVICES")].into_iter().any(&mut has_chain)
-            || (Commands { family, variant: Variant::Legacy }).has_chain("nat", "KUBE-SERVICES").await
-        {
-            return true;
-        }
-    }
-    false
 }

@@ -20,6 +20,8 @@ pub struct Status {
     pub mode: String,
     rules: String,
     healthy: bool,
+    #[serde(default)]
+    not_ready: Option<String>,
     watches: Vec<Watch>,
     families: Vec<FamilyStatus>,
     left_out: Vec<Remark>,
@@ -80,12 +82,14 @@ pub async fn gather(view: &View) -> Result<Status, String> {
     left_out.sort();
     left_out.dedup();
     let watches = view.freshness.staleness().into_iter();
+    let not_ready = view.health.why_not_ready();
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         node: view.config.settings.node_name.clone(),
         mode: view.config.mode.name().into(),
         rules: view.surveyor.name(),
-        healthy: view.health.is_healthy() && view.health.is_ready(),
+        healthy: view.health.is_healthy() && not_ready.is_none(),
+        not_ready,
         watches: watches
             .map(|(kind, stale)| Watch { kind: kind.name().into(), stale_seconds: stale.as_secs_f64() })
             .collect(),
@@ -129,6 +133,10 @@ impl fmt::Display for Status {
             (false, _) => "NOT healthy",
         };
         writeln!(f, "Fairlead v{version} on {node}: {mode} mode, rules in {rules}, {health}\n")?;
+        if let Some(reason) = &self.not_ready {
+            table::write(f, ["NOT READY"], [[reason.clone()]].into_iter())?;
+            writeln!(f)?;
+        }
         if !self.watches.is_empty() {
             let state =
                 |seconds: f64| if seconds > 0.0 { format!("STALE for {seconds:.0} s") } else { "current".into() };

@@ -5,6 +5,7 @@ pub mod allocator;
 pub mod bridges;
 pub mod held_ports;
 pub mod lock;
+pub mod sockets;
 pub mod tuning;
 
 use std::io;

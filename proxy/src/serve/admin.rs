@@ -29,8 +29,8 @@ pub enum Error {
 }
 
 pub async fn serve(lock: &WriterLock, view: Arc<View>) -> io::Result<()> {
-    lock.0.set_nonblocking(true)?;
-    let listener = UnixListener::from_std(lock.0.try_clone()?)?;
+    lock.socket.set_nonblocking(true)?;
+    let listener = UnixListener::from_std(lock.socket.try_clone()?)?;
     loop {
         match listener.accept().await {
             // An abstract socket has no permissions of its own.
@@ -75,5 +75,5 @@ pub async fn ask<T: DeserializeOwned>(request: &Request) -> Result<T, Error> {
 }
 
 fn is_root(stream: &UnixStream) -> bool {
-    stream.peer_cred().is_ok_and(|peer| peer.uid() == 0)
+    stream.peer_cred().is_ok_and(|peer| crate::node::sockets::is_trusted(peer.uid()))
 }

@@ -16,6 +16,13 @@ pub enum Probe {
     Healthz,
 }
 
+/// What keeps rules that are in place from deciding where packets go.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    OtherProxy,
+    NoGate,
+}
+
 pub struct Health {
     /// A change that has waited this long makes its family unhealthy.
     limit: Duration,
@@ -26,6 +33,7 @@ pub struct Health {
 struct State {
     families: BTreeMap<Family, Progress>,
     eligible: bool,
+    obstacles: BTreeMap<Obstacle, String>,
 }
 
 #[derive(Default)]
@@ -78,9 +86,19 @@ impl Health {
         self.state.lock().families.get(&family).is_some_and(|progress| progress.last_sync.is_some())
     }
 
-    pub fn is_ready(&self) -> bool {
-        let families = &self.state.lock().families;
-        !families.is_empty() && families.values().all(|progress| progress.last_sync.is_some())
+    /// Without a `reason`, the obstacle is gone.
+    pub fn set_obstacle(&self, obstacle: Obstacle, reason: Option<String>) {
+        let obstacles = &mut self.state.lock().obstacles;
+        obstacles.remove(&obstacle);
+        obstacles.extend(reason.map(|reason| (obstacle, reason)));
+    }
+
+    pub fn why_not_ready(&self) -> Option<String> {
+        let State { families, obstacles, .. } = &*self.state.lock();
+        if families.is_empty() || families.values().any(|progress| progress.last_sync.is_none()) {
+            return Some("the first sync has not finished".into());
+        }
+        obstacles.values().next().cloned()
     }
 
     /// Whether the probe passes, and the body that kube-proxy would send.

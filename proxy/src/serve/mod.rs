@@ -66,8 +66,12 @@ fn probe(View { health, metrics, .. }: &View, path: &str) -> Response {
     let (probe, counter) = match path {
         "/healthz" => (Probe::Healthz, &metrics.healthz),
         "/livez" => (Probe::Livez, &metrics.livez),
-        "/readyz" if health.is_ready() => return respond(StatusCode::OK, TEXT, "ok"),
-        "/readyz" => return respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "the first sync has not finished"),
+        "/readyz" => {
+            return match health.why_not_ready() {
+                None => respond(StatusCode::OK, TEXT, "ok"),
+                Some(reason) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, reason),
+            };
+        }
         _ => return not_found(),
     };
     let (passes, body) = health.answer(probe);

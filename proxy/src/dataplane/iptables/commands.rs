@@ -8,6 +8,8 @@ use tokio::process::Command;
 
 use super::Error;
 use super::chain::Table;
+use super::hooks::Hook;
+use crate::dataplane::nftables::ForeignRule;
 use crate::dataplane::survey::Survey;
 use crate::model::Family;
 
@@ -62,11 +64,19 @@ impl Commands {
     }
 
     pub async fn save(self, table: Table) -> Result<String, Error> {
-        let (_, text) = self.run("-save", &["--table", table.name()], "").await?;
-        // iptables-nft says so in a comment, and succeeds.
-        let is_unreadable =
-            text.lines().take(3).any(|line| line.starts_with("# Table") && line.contains("is incompatible"));
-        if is_unreadable { Err(Error::Unreadable(table.name())) } else { Ok(text) }
+        self.save_with(table, false).await
+    }
+
+    async fn save_with(self, table: Table, counters: bool) -> Result<String, Error> {
+        let arguments = Vec::from_iter(counters.then_some("--counters").into_iter().chain(["--table", table.name()]));
+        // For some rules iptables-nft says so in a comment and succeeds, and for others it fails.
+        let gave_up =
+            |text: &str| text.lines().take(3).any(|it| it.starts_with("# Table") && it.contains("incompatible"));
+        match self.run("-save", &arguments, "").await {
+            Ok((_, text)) if !gave_up(&text) => Ok(text),
+            Err(error) if self.variant == Variant::Legacy || !matches!(error, Error::Failed { .. }) => Err(error),
+            _ => self.save_by_chain(table, counters).await,
+        }
     }
 
     /// `None` if Fairlead has no rules in this variant.
@@ -74,15 +84,17 @@ impl Commands {
         if !self.has_chain("nat", "FL-SERVICES").await {
             return Ok(None);
         }
-        let save = async |table: Table| self.run("-save", &["--counters", "--table", table.name()], "").await;
-        let text = save(Table::Nat).await?.1 + &save(Table::Filter).await?.1;
+        let text = self.save_with(Table::Nat, true).await? + &self.save_with(Table::Filter, true).await?;
         Ok(Some(crate::off_thread(move || super::saved::survey(&text)).await))
     }
 
     /// The rules of one chain, after its policy if it has one.
     pub async fn list(self, table: &str, chain: &str) -> Option<String> {
-        let arguments = [LOCK_WAIT, "--table", table, "--list-rules", chain];
-        if self.may_have(table) { self.run("", &arguments, "").await.ok().map(|(_, text)| text) } else { None }
+        if self.may_have(table) { self.try_list(table, chain).await.ok() } else { None }
+    }
+
+    pub(super) async fn try_list(self, table: &str, chain: &str) -> Result<String, Error> {
+        self.run("", &[LOCK_WAIT, "--table", table, "--list-rules", chain], "").await.map(|(_, text)| text)
     }
 
     /// Asking about a legacy table would create it.
@@ -97,16 +109,27 @@ impl Commands {
         self.run("-restore", &["--noflush", LOCK_WAIT], script).await.map(|(id, _)| id)
     }
 
-    /// Puts `rule` at the head of a built-in chain, or deletes it from there.
-    pub async fn hook(self, table: Table, chain: &'static str, rule: &str, insert: bool) -> Result<(), Error> {
+    /// Runs a script that only lists.
+    pub(super) async fn restore_printing(self, script: &str) -> Result<String, Error> {
+        self.run("-restore", &["--noflush", LOCK_WAIT], script).await.map(|(_, text)| text)
+    }
+
+    /// Inserts the hook as the rule of this number, or without one deletes its first copy.
+    pub(super) async fn hook(self, hook: &'static Hook, number: Option<usize>) -> Result<(), Error> {
+        if number.is_none() && self.variant == Variant::Nft {
+            let first_copy = |rules: &mut Vec<ForeignRule>| {
+                rules.retain(|rule| rule.digest.is_none() && rule.target.as_deref() == Some(hook.target));
+                rules.truncate(1);
+            };
+            return self.delete_by_handle(hook.table, vec![hook.chain], first_copy).await;
+        }
         // The crate's own `--wait` has no limit, so it is switched off and ours goes with the rule.
         let tool = iptables::IPTables { cmd: self.program(), has_check: true, has_wait: false, is_numeric: false };
-        let rule = format!("{LOCK_WAIT} {rule}");
+        let rule = format!("{LOCK_WAIT} {}", hook.rule());
         let change = tokio::task::spawn_blocking(move || {
-            let result = if insert {
-                tool.insert(table.name(), chain, &rule, 1)
-            } else {
-                tool.delete(table.name(), chain, &rule)
+            let result = match number {
+                Some(number) => tool.insert(hook.table.name(), hook.chain, &rule, number as i32),
+                None => tool.delete(hook.table.name(), hook.chain, &rule),
             };
             result.map_err(|error| error.to_string())
         });

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::chain::Table;
 use super::fixed::PORTMAP_MARK;
 use super::footprint::{self, Footprint};
+use super::hooks::BUILT_IN;
 use super::{Error, Variant};
 use crate::dataplane::monitor::{Monitor, Touched};
 use crate::dataplane::nftables::is_about;
@@ -31,11 +32,18 @@ pub(super) struct Effect {
     pub is_large: bool,
 }
 
-fn is_about_us(message: &Message<'_>, family: Family) -> bool {
+fn concern(message: &Message<'_>, family: Family) -> Touched {
     let mentions = |text: &str| message.attributes().bytes().windows(text.len()).any(|part| part == text.as_bytes());
     let chain = message.attributes().get(2).and_then(|name| name.text());
-    Table::ALL.iter().any(|table| is_about(message, family, table.name()))
-        && (i32::from(message.command()) == NFT_MSG_DELTABLE || mentions("FL-") || chain == Some(PORTMAP_MARK))
+    if !Table::ALL.iter().any(|table| is_about(message, family, table.name())) {
+        Touched::No
+    } else if i32::from(message.command()) == NFT_MSG_DELTABLE || mentions("FL-") || chain == Some(PORTMAP_MARK) {
+        Touched::Yes
+    } else if chain.is_some_and(|name| BUILT_IN.contains(&name)) {
+        Touched::Beside
+    } else {
+        Touched::No
+    }
 }
 
 fn footprints(family: Family) -> [Option<Footprint>; 2] {
@@ -45,7 +53,7 @@ fn footprints(family: Family) -> [Option<Footprint>; 2] {
 impl Drift {
     pub fn new(variant: Variant) -> Result<Self, Error> {
         Ok(match variant {
-            Variant::Nft => Self::Nft(Arc::new(Mutex::new(Monitor::open(is_about_us)?))),
+            Variant::Nft => Self::Nft(Arc::new(Mutex::new(Monitor::open(concern)?))),
             Variant::Legacy => Self::Legacy(Box::default()),
         })
     }

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::accounting::{self, INVALID_DROPS, LOCALHOST_NODE_PORTS};
 use super::chain::{Chain, Table};
+use super::hooks::{ACCEPTS, FORWARD_REFUSALS};
 use super::tree::Tree;
 use crate::model::{Family, Host, NodePortAddresses, PodMatch, Protocol};
 
@@ -22,17 +23,7 @@ pub const PORTMAP_MARK: &str = "KUBE-MARK-MASQ";
 pub const LOOPBACK_GUARD: &str =
     "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP";
 /// An empty chain that names the version of the layout.
-const LAYOUT_MARKER: &str = "FL-LAYOUT-1";
-
-/// The rules in built-in chains. Within the nat table, masquerading is in place before anything asks for it.
-pub const HOOKS: [(Table, &str, &str); 6] = [
-    (Table::Nat, "POSTROUTING", "-j FL-POSTROUTING"),
-    (Table::Filter, "INPUT", "-j FL-INPUT"),
-    (Table::Filter, "FORWARD", "-j FL-FORWARD"),
-    (Table::Filter, "OUTPUT", "-j FL-OUTPUT"),
-    (Table::Nat, "PREROUTING", "-j FL-SERVICES"),
-    (Table::Nat, "OUTPUT", "-j FL-SERVICES"),
-];
+const LAYOUT_MARKER: &str = "FL-LAYOUT-2";
 
 /// Kernel settings that the filter rules depend on.
 #[derive(Clone, Copy, Debug)]
@@ -101,8 +92,9 @@ fn nat(host: &Host, guards: Guards) -> Vec<Chain> {
     let postrouting = [
         "-m conntrack --ctstate DNAT -j FL-HAIRPIN".into(),
         format!("-m mark ! --mark {mark:#x}/{mark:#x} -j RETURN"),
-        // A tunnel would copy the mark to its outer packet, and have that masqueraded too.
-        format!("-j MARK --set-xmark 0x0/{mark:#x}"),
+        // A tunnel would copy the mark to its outer packet, and have that masqueraded too. On a flow that nobody has
+        // translated, the bit may be part of a neighbour's mark.
+        format!("-m conntrack --ctstate DNAT -j MARK --set-xmark 0x0/{mark:#x}"),
         "-j MASQUERADE --random-fully".into(),
     ];
     vec![
@@ -164,7 +156,8 @@ fn filter(host: &Host, guards: Guards) -> Vec<Chain> {
             "FL-INPUT",
             guards.loopback.then(|| LOOPBACK_GUARD.into()).into_iter().chain([new(), health_checks]),
         ),
-        Chain::new("FL-FORWARD", invalid.into_iter().chain([new()]).chain(accepts)),
+        Chain::new(FORWARD_REFUSALS, [new()]),
+        Chain::new(ACCEPTS, invalid.into_iter().chain(accepts)),
         Chain::new("FL-OUTPUT", [new()]),
     ]
 }

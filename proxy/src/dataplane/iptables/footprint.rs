@@ -24,6 +24,13 @@ pub fn of(family: Family, table: Table) -> Option<Footprint> {
     (result == 0).then_some(info)
 }
 
+/// The bytes that each built-in chain of the nat table takes, which change with its jumps and with nothing else.
+pub fn hook_sizes(family: Family) -> Option<[u32; 5]> {
+    let info = of(family, Table::Nat)?;
+    let word = |at: usize| u32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+    Some(std::array::from_fn(|hook| word(56 + 4 * hook).wrapping_sub(word(36 + 4 * hook))))
+}
+
 pub fn entries(footprint: Option<Footprint>) -> isize {
     footprint.and_then(|info| info[76..].first_chunk().copied()).map_or(0, |bytes| u32::from_ne_bytes(bytes) as isize)
 }

@@ -6,6 +6,9 @@ mod commands;
 mod drift;
 mod fixed;
 mod footprint;
+mod hooks;
+mod listing;
+mod placing;
 mod rules;
 mod saved;
 mod tree;
@@ -23,9 +26,13 @@ pub use self::chain::{Chain, Table, scripts};
 pub use self::commands::{Commands, Variant};
 pub use self::drift::Drift;
 use self::drift::Effect;
-use self::fixed::{Guards, HOOKS};
+use self::fixed::Guards;
 pub use self::fixed::{LOOPBACK_GUARD, PORTMAP_MARK};
 use self::footprint::entries_of_chain;
+pub use self::footprint::hook_sizes;
+pub use self::hooks::BUILT_IN;
+use self::hooks::{ACCEPTS, Places};
+use self::placing::with_hooks;
 use self::saved::Saved;
 pub use self::saved::target_of;
 use self::trees::Trees;
@@ -54,8 +61,6 @@ pub enum Error {
     TooOld(String),
     #[error("{program} failed: {message}")]
     Failed { program: String, message: String },
-    #[error("iptables cannot print the {0} table, as a newer tool wrote to it; use an iptables as new as the host's")]
-    Unreadable(&'static str),
     #[error("{program} did not finish within {limit:?}")]
     TimedOut { program: String, limit: Duration },
     #[error(
@@ -64,6 +69,8 @@ pub enum Error {
     RouteLocalnet(io::Error),
     #[error(transparent)]
     Netlink(#[from] nfnetlink::Error),
+    #[error(transparent)]
+    Nftables(#[from] super::nftables::Error),
 }
 
 pub struct Iptables {
@@ -74,6 +81,9 @@ pub struct Iptables {
     has_accounting: Option<bool>,
     host: Option<Host>,
     trees: Trees,
+    places: Places,
+    /// Whether another proxy served the node at the start, with no accepts in this filter table.
+    follows_another_kind: Option<bool>,
     /// For each table, the digest of each chain that is in the kernel.
     written: [HashMap<String, Digest>; 2],
     /// For each table, how many rules this sync has written.
@@ -95,19 +105,13 @@ pub fn render(host: &Host, ports: &[Arc<ServicePort>]) -> String {
     let mut trees = Trees::new(host.family, ports);
     let guards = Guards { loopback: host.loopback_node_ports.is_some(), invalid: true, accounting: false };
     let table = |table| {
-        with_hooks(table, &scripts(Variant::Legacy, table, &trees.all_chains(table, host, ports, guards), &[]).concat())
+        let script = scripts(Variant::Legacy, table, &trees.all_chains(table, host, ports, guards), &[]).concat();
+        with_hooks(
+            &script,
+            &Vec::from_iter(hooks::of(table).map(|hook| (hook, 1 + usize::from(hook.target == ACCEPTS)))),
+        )
     };
     Table::ALL.map(table).concat()
-}
-
-fn hooks_of(table: Table) -> impl Iterator<Item = (&'static str, &'static str)> {
-    HOOKS.into_iter().filter(move |hook| hook.0 == table).map(|(_, chain, rule)| (chain, rule))
-}
-
-/// `script`, which also puts in the table's hooks.
-fn with_hooks(table: Table, script: &str) -> String {
-    let hooks = hooks_of(table).map(|(chain, rule)| format!("-I {chain} {rule}\n"));
-    format!("{}{}COMMIT\n", script.trim_end_matches("COMMIT\n"), String::from_iter(hooks))
 }
 
 impl Iptables {
@@ -120,6 +124,8 @@ impl Iptables {
             has_accounting: None,
             host: None,
             trees: Trees::new(commands.family, &[]),
+            places: Places::default(),
+            follows_another_kind: None,
             written: Default::default(),
             rules_written: [0; 2],
             audit: None,
@@ -209,37 +215,30 @@ impl Iptables {
     fn mend(&mut self, table: Table, chains: Vec<Chain>, saved: &Saved) -> Result<bool, Error> {
         let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
         let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
+        // If the chain is whole, its hook was picked out, and not lost in a reload after which kube-proxy would go first.
+        let is_whole = self.written[table as usize].get(ACCEPTS).is_some_and(|digest| digest.rules > 0);
+        let others_were_first = is_whole || self.follows_another_kind == Some(true);
         let (mut scripts, mut effect) = self.differences(table, chains, unused);
-        // Each further command would copy or validate the whole table again.
-        let last = scripts.last_mut().filter(|_| !saved.is_hooked(table));
-        let has_hooks = last.map(|last| *last = with_hooks(table, last)).is_some();
-        if has_hooks {
-            effect.growth += hooks_of(table).count() as isize;
-        }
+        let last = scripts.pop();
         self.run(&scripts, effect)?;
-        Ok((!has_hooks && self.mend_hooks(table, saved)?) | !scripts.is_empty())
-    }
-
-    fn mend_hooks(&mut self, table: Table, saved: &Saved) -> Result<bool, Error> {
-        let mut wrote = false;
-        for (chain, rule) in hooks_of(table) {
-            let count = saved.count_hooks(chain, rule);
-            for _ in 0..count.abs_diff(1) {
-                let change = || self.runtime.block_on(self.commands.hook(table, chain, rule, count == 0)).map(|()| 0);
-                // The crate does not say which process wrote, as a small commit must.
-                let effect = Effect { table, growth: if count == 0 { 1 } else { -1 }, is_large: true };
-                self.drift.own(self.commands.family, effect, change)?;
-                wrote = true;
+        self.learn_places(table, saved);
+        let insertions = self.insertions(table, saved, others_were_first)?;
+        match &last {
+            // Each further command would copy or validate the whole table again.
+            Some(script) => {
+                effect.growth += insertions.len() as isize;
+                self.run(&[with_hooks(script, &insertions)], effect)?;
             }
+            None => insertions.iter().try_for_each(|insertion| self.insert(*insertion))?,
         }
-        Ok(wrote)
+        Ok(self.delete_doubles(table, saved)? || last.is_some() || !insertions.is_empty())
     }
 
     fn agrees_with(&self, saved: &[Saved; 2], unsettled: &HashSet<String>) -> bool {
         let within = |some: &HashMap<String, Digest>, all: &HashMap<String, Digest>| {
             some.iter().all(|(name, digest)| all.get(name) == Some(digest) || unsettled.contains(name))
         };
-        HOOKS.iter().all(|(table, chain, rule)| saved[*table as usize].count_hooks(chain, rule) == 1)
+        hooks::HOOKS.iter().all(|hook| hook.count_in(saved[hook.table as usize].built_in(hook.chain)) == 1)
             && saved
                 .iter()
                 .zip(&self.written)
@@ -249,7 +248,13 @@ impl Iptables {
 
 async fn save(commands: Commands) -> Result<[Saved; 2], Error> {
     let texts = [commands.save(Table::Nat).await?, commands.save(Table::Filter).await?];
-    Ok(crate::off_thread(move || texts.map(|text| Saved::parse(&text))).await)
+    let mut saved = crate::off_thread(move || texts.map(|text| Saved::parse(&text))).await;
+    for hook in hooks::HOOKS.iter().filter(|_| commands.variant == Variant::Nft) {
+        if let Some(rules) = saved[hook.table as usize].built_in.get_mut(hook.chain) {
+            *rules = commands.built_in(hook.table, hook.chain).await?;
+        }
+    }
+    Ok(saved)
 }
 
 pub fn allow_loopback_node_ports(host: &Host) -> Result<(), Error> {
@@ -282,6 +287,12 @@ impl Dataplane for Iptables {
             accounting: self.has_accounting == Some(true),
         };
 
+        if self.follows_another_kind.is_none() {
+            let is_new = !saved[Table::Filter as usize].is_hooked(Table::Filter);
+            self.follows_another_kind =
+                Some(is_new && self.runtime.block_on(placing::is_served_from_elsewhere(self.commands)));
+        }
+
         let mut wrote = false;
         // Translations come before the refusals that they replace go. Without any, the filter's accepts must be there first.
         let is_translating = saved[Table::Nat as usize].is_hooked(Table::Nat);
@@ -292,6 +303,7 @@ impl Dataplane for Iptables {
             let chains = self.trees.all_chains(table, host, ports, guards);
             wrote |= self.mend(table, chains, &saved[table as usize])?;
         }
+        self.follows_another_kind = Some(false);
         _ = allow_loopback_node_ports(host).inspect_err(|error| tracing::warn!("{error}"));
         self.count_rules();
         let [nat, _] = saved;
@@ -329,7 +341,11 @@ impl Dataplane for Iptables {
 
     fn needs_reconcile(&mut self, thorough: bool) -> bool {
         let (family, commands) = (self.commands.family, self.commands);
-        let is_due = match self.drift.touched(family) {
+        let touched = self.drift.touched(family);
+        if touched == Touched::Beside {
+            self.learn_places_afresh();
+        }
+        let is_due = match touched {
             Touched::Yes => return true,
             Touched::Perhaps if self.has_lost_rules() => return true,
             Touched::Perhaps if Instant::now() >= self.next_audit => true,
@@ -346,6 +362,7 @@ impl Dataplane for Iptables {
         if !audit.is_periodic && saved.iter().map(|saved| saved.lines).sum::<usize>() > CHEAP_AUDIT_LINES {
             self.next_audit = Instant::now() + took.saturating_sub(CHEAP_AUDIT) * AUDIT_SHARE;
         }
+        Table::ALL.into_iter().for_each(|table| self.learn_places(table, &saved[table as usize]));
         !self.agrees_with(&saved, &audit.unsettled)
     }
 

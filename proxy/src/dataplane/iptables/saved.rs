@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::chain::Table;
-use super::fixed::{HOOKS, REFUSALS, REJECT, TRANSLATIONS};
+use super::fixed::{REFUSALS, REJECT, TRANSLATIONS};
+use super::hooks::{self, BUILT_IN};
 use super::rules::is_ours;
 use crate::dataplane::digest::Digest;
 use crate::dataplane::survey::{Count, Fate, Survey};
@@ -13,8 +14,7 @@ use crate::model::{FrontendKey, Protocol, parse_cidr};
 pub struct Saved {
     /// The digest of each of Fairlead's chains.
     pub chains: HashMap<String, Digest>,
-    /// The rules of built-in chains that jump to Fairlead's, each with its chain.
-    hooks: Vec<(String, String)>,
+    pub built_in: HashMap<&'static str, Vec<String>>,
     pub frontends: Vec<FrontendKey>,
     pub has_accounting: bool,
     pub lines: usize,
@@ -33,8 +33,8 @@ impl Saved {
                     *digest = digest.with(rule);
                     saved.frontends.extend(frontend_of(rule));
                     saved.has_accounting |= rule.contains("-m nfacct");
-                } else if rule.strip_prefix("-j ").is_some_and(is_ours) {
-                    saved.hooks.push((chain.to_owned(), rule.to_owned()));
+                } else if let Some(chain) = BUILT_IN.into_iter().find(|name| *name == chain) {
+                    saved.built_in.entry(chain).or_default().push(rule.to_owned());
                 }
             }
         }
@@ -42,11 +42,11 @@ impl Saved {
     }
 
     pub fn is_hooked(&self, table: Table) -> bool {
-        HOOKS.iter().any(|(of, chain, rule)| *of == table && self.count_hooks(chain, rule) > 0)
+        hooks::of(table).any(|hook| hook.count_in(self.built_in(hook.chain)) > 0)
     }
 
-    pub fn count_hooks(&self, chain: &str, rule: &str) -> usize {
-        self.hooks.iter().filter(|found| found.0 == chain && found.1 == rule).count()
+    pub fn built_in(&self, chain: &str) -> &[String] {
+        self.built_in.get(chain).map_or(&[], Vec::as_slice)
     }
 }
 

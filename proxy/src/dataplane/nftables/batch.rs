@@ -6,7 +6,7 @@ use nftnl::nftnl_sys::*;
 use nix::libc;
 
 use super::expressions::{compile, nfproto, verdict_parts};
-use super::ffi::Attribute::{Bytes, Register, Text, U32};
+use super::ffi::Attribute::{Bytes, Register, Text, U32, U64};
 use super::ffi::{self, Encoder, Header, Payload};
 use super::set_types::{Declaration, len_of, user_data};
 use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
@@ -15,6 +15,8 @@ use crate::model::Family;
 
 /// The user data of each rule. `nft` skips a record of this type and never writes one, so an edited rule lacks it.
 pub const SIGNATURE: [u8; 4] = [0xf1, 2, b'F', b'L'];
+
+const TABLE_OWNER: u32 = 2;
 
 /// The order in which messages are sent, whatever the order of the calls.
 #[derive(Clone, Copy)]
@@ -88,15 +90,44 @@ impl Batch {
     }
 
     pub fn add_table(&mut self) {
-        self.table_message(libc::NFT_MSG_NEWTABLE, "adding the table");
+        self.table_message(libc::NFT_MSG_NEWTABLE, 0, "adding the table");
+    }
+
+    /// Adds a table that no other program can change, and that goes when the socket which commits it is closed.
+    pub fn add_owned_table(&mut self) {
+        self.table_message(libc::NFT_MSG_NEWTABLE, TABLE_OWNER, "adding the table");
+    }
+
+    /// Empties every chain, before anything that is declared later.
+    pub fn flush_table(&mut self) {
+        let object = ffi::Rule::new().with(NFTNL_RULE_TABLE, Text(self.table));
+        let part = Part::Other("flushing the table".into());
+        self.push(Stage::Declarations, libc::NFT_MSG_DELRULE, &Payload::Rule(&object), part);
+    }
+
+    pub fn delete_set(&mut self, set: Set) {
+        let part = Part::Other(format!("deleting set {}", set.name()));
+        self.push(Stage::Declarations, libc::NFT_MSG_DELSET, &Payload::Set(&set_object(self.table, set)), part);
+    }
+
+    pub fn delete_rule(&mut self, chain: &str, handle: u64) {
+        let object = self.rule_object(chain).with(NFTNL_RULE_HANDLE, U64(handle));
+        let part = Part::Other(format!("deleting a rule of chain {chain}"));
+        self.push(Stage::Rules, libc::NFT_MSG_DELRULE, &Payload::Rule(&object), part);
     }
 
     pub fn delete_table(&mut self) {
-        self.table_message(libc::NFT_MSG_DELTABLE, "deleting the table");
+        self.table_message(libc::NFT_MSG_DELTABLE, 0, "deleting the table");
+    }
+
+    pub fn delete_table_at_the_end(&mut self) {
+        let object = ffi::Table::new().with(NFTNL_TABLE_NAME, Text(self.table));
+        let part = Part::Other("deleting the table".into());
+        self.push(Stage::ChainDeletions, libc::NFT_MSG_DELTABLE, &Payload::Table(&object), part);
     }
 
     pub fn add_set(&mut self, set: Set) {
-        let declaration = Declaration::of(set, self.family);
+        let declaration = Declaration::of(set, self.family, self.counts);
         let mut object = set_object(self.table, set)
             .with(NFTNL_SET_ID, U32(self.parts.len() as u32))
             .with(NFTNL_SET_FLAGS, U32(declaration.flags))
@@ -113,7 +144,10 @@ impl Batch {
             let lengths: Vec<u8> = set.key(self.family).iter().map(|field| field.len(self.family) as u8).collect();
             object = object.with(NFTNL_SET_DESC_CONCAT, Bytes(&lengths));
         }
-        if set == Set::Affinity {
+        if declaration.counts {
+            object.count();
+        }
+        if set.is_dynamic() {
             object = object.with(NFTNL_SET_DESC_SIZE, U32(AFFINITY_CAPACITY));
         }
         self.push(
@@ -179,8 +213,8 @@ impl Batch {
         Encoded { family: self.family, bytes, parts: self.parts }
     }
 
-    fn table_message(&mut self, command: i32, description: &str) {
-        let object = ffi::Table::new().with(NFTNL_TABLE_NAME, Text(self.table));
+    fn table_message(&mut self, command: i32, flags: u32, description: &str) {
+        let object = ffi::Table::new().with(NFTNL_TABLE_NAME, Text(self.table)).with(NFTNL_TABLE_FLAGS, U32(flags));
         self.push(Stage::Declarations, command, &Payload::Table(&object), Part::Other(description.into()));
     }
 
@@ -194,7 +228,7 @@ impl Batch {
         );
     }
 
-    fn append_rules(&mut self, chain: &Chain) {
+    pub fn append_rules(&mut self, chain: &Chain) {
         for statements in &chain.rules {
             let mut object = self.rule_object(&chain.name).with(NFTNL_RULE_USERDATA, Bytes(&SIGNATURE));
             compile(self.family, statements, &mut object);
@@ -208,6 +242,12 @@ impl Batch {
         match &element.value {
             Value::RangeEnd(end) => object = object.with(NFTNL_SET_ELEM_KEY_END, Register(&end.0)),
             Value::Data(data) if adding => object = object.with(NFTNL_SET_ELEM_DATA, Register(&data.0)),
+            Value::Expiring { data, timeout, left } if adding => {
+                object = object.with(NFTNL_SET_ELEM_TIMEOUT, U64(*timeout)).with(NFTNL_SET_ELEM_EXPIRATION, U64(*left));
+                if let Some(data) = data {
+                    object = object.with(NFTNL_SET_ELEM_DATA, Register(&data.0));
+                }
+            }
             Value::Verdict(verdict) if adding => {
                 let (code, chain) = verdict_parts(verdict);
                 object = object.with(NFTNL_SET_ELEM_VERDICT, code);

@@ -2,19 +2,24 @@
 
 use ebpf::edge::Ports;
 
-use super::Options;
 use super::sets::{Door, Element, Packed, Set};
+use super::sticky_chains::{self, StickyChain};
 use super::syntax::Field::*;
 use super::syntax::Statement::{self, *};
-use super::syntax::{self, Chain, Field, Hook, HookPoint, Lookup, Rule, address_offsets};
+use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets};
+use super::{Options, gate, tags};
 use crate::model::{self, Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes};
 
 /// An empty chain that names the version of the table's layout.
-pub const LAYOUT_MARKER: &str = "layout-1";
+pub const LAYOUT_MARKER: &str = "layout-2";
+/// The layouts that are brought up to date in place. The first has other hooks, and other types of keys.
+pub const KNOWN_LAYOUTS: [&str; 2] = ["layout-1", LAYOUT_MARKER];
 
-// The first NAT binding skips later chains. One step after kube-proxy's DNAT, rules left here cannot outvote it.
+// The first NAT binding skips later chains. Other programs, and kube-proxy, translate at -100 and at 100.
+const GATED_DNAT_PRIORITY: i32 = -101;
 const DNAT_PRIORITY: i32 = -99;
-const SNAT_PRIORITY: i32 = 99;
+const SNAT_PRIORITY: i32 = 101;
+/// All nat chains run together at 100, whatever their order among themselves.
 const AFTER_SNAT_PRIORITY: i32 = 101;
 
 /// More than half of the slots are full, so at most one connection in 65,536 falls back to slot 0.
@@ -29,7 +34,7 @@ const CHECK_SOURCE: &str = "check-source";
 const STICKY_DELIVER: &str = "sticky-deliver";
 
 /// A chain that exists while some frontend needs it. All frontends of one kind share it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shared {
     /// Tells the source's class, marks for masquerade, and goes on to a list.
     Entry(Shape),
@@ -39,6 +44,8 @@ pub enum Shared {
     Recall(List, u32),
     /// Records the client's backend for this many seconds.
     Remember(u32),
+    /// Does the work of the last two for one list, where rules may not write to packets.
+    Sticky(StickyChain),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +56,8 @@ pub struct Shape {
     pub routes: Routes,
     /// Each list's length rounded up to a power of two, or 0 if no route leads to it.
     pub slots: [u32; 2],
+    /// The id of each list's [`StickyChain`], if it has one.
+    pub sticky_chains: [Option<u64>; 2],
 }
 
 impl Shape {
@@ -67,7 +76,8 @@ impl Shape {
             name += &match route {
                 Route::Forward { list, masquerade } => {
                     let suffix = if masquerade { "-masq" } else { "" };
-                    format!("/{class}-{}{}{suffix}", list.name(), self.slots[list as usize])
+                    let own = self.sticky_chains[list as usize].map(|id| format!("-{id:016x}")).unwrap_or_default();
+                    format!("/{class}-{}{}{suffix}{own}", list.name(), self.slots[list as usize])
                 }
                 Route::Drop => format!("/{class}-drop"),
                 Route::Reject => format!("/{class}-reject"),
@@ -98,7 +108,8 @@ impl Shape {
                     rule.extend(
                         self.sticky.then(|| Load(Source, Lookup(self.door.key(), Set::StickyPorts(self.door)))),
                     );
-                    rule.push(goto(&self.chooser(list).name()));
+                    let own = self.sticky_chains[list as usize].map(sticky_chains::name);
+                    rule.push(goto(&own.unwrap_or_else(|| self.chooser(list).name())));
                 }
                 Route::Drop => {
                     rules.push(counted(&rule, Set::Dropped(self.door)));
@@ -127,6 +138,7 @@ impl Shared {
             Self::Pick(door, list, slots) => format!("pick/{}-{}{slots}", door.name(), list.name()),
             Self::Recall(list, slots) => format!("recall/{}{slots}", list.name()),
             Self::Remember(seconds) => format!("remember/{seconds}s"),
+            Self::Sticky(chain) => sticky_chains::name(chain.id()),
         }
     }
 
@@ -135,13 +147,15 @@ impl Shared {
             Self::Entry(shape) => shape.rules(host),
             Self::Pick(door, list, slots) => {
                 let translate = |slot| Translate(Lookup([door.key(), vec![slot]].concat(), Set::Backends(door, list)));
-                let tagged = options.edge_ports.map(|_| vec![IsTagged, translate(TaggedSlot)]);
+                let tagged =
+                    options.edge_ports.map(|_| vec![PriorityIs(0xffff_0000, tags::MAJOR), translate(TaggedSlot)]);
                 tagged.into_iter().chain(draws(slots, |slot| vec![translate(slot)])).collect()
             }
             Self::Recall(list, slots) => recall(host.family, list, slots),
-            Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Destination, seconds)]],
+            Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Some(Destination), seconds)]],
+            Self::Sticky(ref chain) => chain.rules(host.family),
         };
-        plain(&self.name(), rules)
+        Chain::plain(&self.name(), rules)
     }
 }
 
@@ -173,7 +187,7 @@ fn recall(family: Family, list: List, slots: u32) -> Vec<Rule> {
     rules
 }
 
-fn sticky_deliver() -> Chain {
+pub fn sticky_deliver() -> Chain {
     // When the backend is the dialled destination, DNAT rewrites nothing and would leave the token in the packet.
     let is_identity = In(Lookup(vec![Destination, OriginalDestination, Port], Set::StickyIdentities));
     let mut rules = vec![
@@ -185,43 +199,64 @@ fn sticky_deliver() -> Chain {
     let deliver = |protocol| vec![ProtocolIs(protocol), Translate(Lookup(vec![Destination], Set::StickyBackends))];
     rules.extend(model::Protocol::ALL.map(deliver));
     rules.push(vec![DROP]);
-    plain(STICKY_DELIVER, rules)
+    Chain::plain(STICKY_DELIVER, rules)
 }
 
 /// The chains that are always there.
 pub fn fixed(host: &Host, Options { relay, edge_ports, .. }: Options) -> Vec<Chain> {
     let mark = host.masquerade_mark;
-    let hooked =
-        |name, nat, point, priority, rules| Chain { hook: Some(Hook { nat, point, priority }), ..plain(name, rules) };
-    let arriving = [vec![vec![jump(SERVICES)]], unused_addresses(host, Some(IsLocal(Destination, false)))].concat();
     // The relay marks its own connections, or a backend that is also a frontend would lead back to it.
     let from_relay = relay.then(|| vec![HasMark(mark), Verdict(syntax::Verdict::Return)]);
-    let leaving = from_relay.into_iter().chain([vec![jump(SERVICES)]]).chain(unused_addresses(host, None)).collect();
+    let gated = || vec![[gate::take_token(), vec![goto(SERVICES)]].concat()];
+    // A neighbour may have a use for an address or a port that no Service has, so those wait for the later hook.
+    let arriving = [vec![vec![jump(SERVICES)]], unused_addresses(host, Some(IsLocal(Destination, false)))].concat();
+    let leaving =
+        from_relay.iter().cloned().chain([vec![jump(SERVICES)]]).chain(unused_addresses(host, None)).collect();
+    let gated_from_relay = from_relay.map(|rule| [&rule[..1], &gate::take_token(), &rule[1..]].concat());
     let masquerade = if edge_ports.is_some() { goto(MASQUERADE) } else { Masquerade };
-    let masquerade = vec![vec![HasMark(mark), ClearMark(mark), masquerade.clone()], hairpin(host, masquerade)];
+    // Whoever sets the bit gets masquerade, as from kube-proxy. But only a translated flow loses the bit: on any other
+    // it may be part of a neighbour's mark.
+    let masquerade = vec![
+        vec![HasMark(mark), IsTranslated(true), ClearMark(mark), masquerade.clone()],
+        vec![HasMark(mark), masquerade.clone()],
+        hairpin(host, masquerade),
+    ];
     // If another program masqueraded first, the mark is still set, and a tunnel would copy it to its outer packet.
-    let unmark = vec![vec![HasMark(mark), ClearMark(mark)]];
+    let mut unmark = vec![vec![HasMark(mark), IsFirst, IsTranslated(true), ClearMark(mark)]];
+    if relay || host.relayed_node_ports.is_some() {
+        unmark.push(vec![MarkIs(mark), IsLocal(Source, true), ClearMark(mark)]);
+    }
     let allow = |protocol| {
         let allowed = In(Lookup(vec![Destination, Port, Source], Set::AllowedSources(protocol)));
         vec![ProtocolIs(protocol), allowed, Verdict(syntax::Verdict::Return)]
     };
     let count_drop = vec![In(Lookup(Door::Address.key(), Set::Dropped(Door::Address)))];
     let mut chains = vec![
-        plain(LAYOUT_MARKER, vec![]),
-        hooked("nat-prerouting", true, HookPoint::Prerouting, DNAT_PRIORITY, arriving),
-        hooked("nat-output", true, HookPoint::Output, DNAT_PRIORITY, leaving),
-        hooked("nat-postrouting", true, HookPoint::Postrouting, SNAT_PRIORITY, masquerade),
-        hooked("clear-mark", false, HookPoint::Postrouting, AFTER_SNAT_PRIORITY, unmark),
-        plain(SERVICES, services(host)),
-        plain(CHECK_SOURCE, model::Protocol::ALL.into_iter().map(allow).chain([count_drop, vec![DROP]]).collect()),
-        plain(REFUSE, vec![vec![ProtocolIs(model::Protocol::Tcp), Reset], vec![Unreachable]]),
-        sticky_deliver(),
+        Chain::plain(LAYOUT_MARKER, vec![]),
+        Chain::hooked("nat-prerouting-first", true, HookPoint::Prerouting, GATED_DNAT_PRIORITY, gated()),
+        Chain::hooked(
+            "nat-output-first",
+            true,
+            HookPoint::Output,
+            GATED_DNAT_PRIORITY,
+            gated_from_relay.into_iter().chain(gated()).collect(),
+        ),
+        Chain::hooked("nat-prerouting", true, HookPoint::Prerouting, DNAT_PRIORITY, arriving),
+        Chain::hooked("nat-output", true, HookPoint::Output, DNAT_PRIORITY, leaving),
+        Chain::hooked("nat-masquerade", true, HookPoint::Postrouting, SNAT_PRIORITY, masquerade),
+        Chain::hooked("clear-mark", false, HookPoint::Postrouting, AFTER_SNAT_PRIORITY, unmark),
+        Chain::plain(SERVICES, services(host)),
+        Chain::plain(
+            CHECK_SOURCE,
+            model::Protocol::ALL.into_iter().map(allow).chain([count_drop, vec![DROP]]).collect(),
+        ),
+        Chain::plain(REFUSE, vec![vec![ProtocolIs(model::Protocol::Tcp), Reset], vec![Unreachable]]),
     ];
     chains.extend(edge_ports.map(masquerade_beside));
     if relay {
         let direct =
             vec![IsTranslated(false), IsOriginal, In(Lookup(Door::Address.key(), Set::RelayPorts)), goto(REFUSE)];
-        chains.push(hooked("guard-relay", false, HookPoint::Input, 0, vec![direct]));
+        chains.push(Chain::hooked("guard-relay", false, HookPoint::Input, 0, vec![direct]));
     }
     chains
 }
@@ -233,7 +268,7 @@ fn masquerade_beside(edge: Ports) -> Chain {
     let for_udp = if last > ABOVE_NODE_PORTS + 4096 { first.max(ABOVE_NODE_PORTS) } else { first };
     let within =
         |protocol, first| vec![ProtocolIs(protocol), SourcePortFrom(Ports::LOWEST), MasqueradeWithin(first, last)];
-    plain(
+    Chain::plain(
         MASQUERADE,
         vec![within(model::Protocol::Tcp, first), within(model::Protocol::Udp, for_udp), vec![Masquerade]],
     )
@@ -287,8 +322,4 @@ fn jump(chain: &str) -> Statement {
 
 fn goto(chain: &str) -> Statement {
     Verdict(syntax::Verdict::Goto(chain.into()))
-}
-
-fn plain(name: &str, rules: Vec<Rule>) -> Chain {
-    Chain { name: name.into(), hook: None, rules }
 }

@@ -16,6 +16,8 @@ use crate::model::{Change, Host, PortId, ServicePort};
 
 pub struct Contents {
     pub options: Options,
+    /// Whether the kernel forbids the rules by which all ports share one affinity map.
+    pub has_sticky_chains: bool,
     pub placements: HashMap<PortId, Placement>,
     tags: Tags,
     shared_chains: Uses<Shared>,
@@ -25,17 +27,18 @@ pub struct Contents {
 impl Contents {
     pub fn new(options: Options) -> Self {
         let (placements, tags, shared_chains, cluster_ips) = Default::default();
-        Self { options, placements, tags, shared_chains, cluster_ips }
+        Self { options, has_sticky_chains: false, placements, tags, shared_chains, cluster_ips }
     }
 
     /// Ports keep their slots and affinity numbers, from this run or from what an earlier one `left`.
     pub fn place_all(&mut self, ports: &[Arc<ServicePort>], left: &Affinities) {
-        let before = std::mem::replace(self, Self::new(self.options)).placements;
+        let empty = Self { has_sticky_chains: self.has_sticky_chains, ..Self::new(self.options) };
+        let before = std::mem::replace(self, empty).placements;
         self.placements.reserve(ports.len());
         for port in ports {
             let before = before.get(&port.id);
             let sticky = before.and_then(|it| it.sticky.as_deref()).or_else(|| left.of(port));
-            let placement = Placement::new(port.clone(), before, sticky, &mut self.tags);
+            let placement = Placement::new(port.clone(), before, sticky, self.tags());
             self.count_uses(&placement, 1);
             self.placements.insert(port.id.clone(), placement);
         }
@@ -46,7 +49,14 @@ impl Contents {
     pub fn chains(&self, host: &Host) -> Vec<Chain> {
         let mut shared = Vec::from_iter(self.shared_chains.used());
         shared.sort_unstable();
-        [chains::fixed(host, self.options), shared.iter().map(|it| it.chain(host, self.options)).collect()].concat()
+        let mut chains = chains::fixed(host, self.options);
+        chains.extend((!self.has_sticky_chains).then(chains::sticky_deliver));
+        chains.extend(shared.iter().map(|it| it.chain(host, self.options)));
+        chains
+    }
+
+    pub fn sets(&self) -> impl Iterator<Item = Set> + use<> {
+        Set::all().chain(self.has_sticky_chains.then_some(Set::Clients))
     }
 
     pub fn each_element(&self, host: &Host, mut visit: impl FnMut(Element)) {
@@ -74,7 +84,7 @@ impl Contents {
         }
         if let Some(port) = &change.new {
             let sticky = before.as_ref().and_then(|it| it.sticky.as_deref());
-            let placement = Placement::new(port.clone(), before.as_ref(), sticky, &mut self.tags);
+            let placement = Placement::new(port.clone(), before.as_ref(), sticky, self.tags());
             self.count_uses(&placement, 1);
             placement.elements(self.options, &mut |element| {
                 if !unwanted.remove(&element) {
@@ -84,6 +94,10 @@ impl Contents {
             self.placements.insert(change.id.clone(), placement);
         }
         unwanted.iter().for_each(|element| batch.delete(element));
+    }
+
+    fn tags(&mut self) -> Option<&mut Tags> {
+        (!self.has_sticky_chains).then_some(&mut self.tags)
     }
 
     fn count_uses(&mut self, placement: &Placement, by: isize) {

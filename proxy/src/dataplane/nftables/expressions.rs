@@ -24,6 +24,7 @@ const FIB_RESULT_ADDRTYPE: u32 = 3;
 const FIB_SADDR: u32 = 1;
 const FIB_DADDR: u32 = 2;
 const DYNSET_OP_DELETE: i32 = 2;
+const STATUS_CONFIRMED: u32 = 1 << 3;
 const STATUS_DST_NAT: u32 = 1 << 5;
 const NAT_PORTS_GIVEN: u32 = 1 << 1;
 const NAT_RANDOM_FULLY: u32 = 1 << 4;
@@ -87,19 +88,25 @@ impl Compiler<'_> {
                 self.meta(libc::NFT_META_MARK, NFTNL_EXPR_META_DREG, REGISTER);
                 self.has_bit(*mark, true);
             }
-            Statement::IsTagged => {
+            Statement::MarkIs(mark) => {
+                self.meta(libc::NFT_META_MARK, NFTNL_EXPR_META_DREG, REGISTER);
+                self.compare(true, &mark.to_ne_bytes());
+            }
+            Statement::PriorityIs(mask, value) => {
                 self.meta(libc::NFT_META_PRIORITY, NFTNL_EXPR_META_DREG, REGISTER);
-                self.mask(&0xffff_0000u32.to_ne_bytes(), &[0; 4]);
-                self.compare(true, &tags::MAJOR.to_ne_bytes());
+                self.mask(&mask.to_ne_bytes(), &[0; 4]);
+                self.compare(true, &value.to_ne_bytes());
+            }
+            Statement::OneIn(count) => {
+                self.load(&[Field::Slot(*count)], REGISTER);
+                self.compare(true, &[0; 4]);
             }
             Statement::SourcePortFrom(port) => {
                 self.payload_at(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, &[(NFTNL_EXPR_PAYLOAD_DREG, U32(REGISTER))]);
                 self.compare_by(libc::NFT_CMP_GTE, &port.to_be_bytes());
             }
-            Statement::IsTranslated(translated) => {
-                self.add(c"ct", [(NFTNL_EXPR_CT_KEY, code(libc::NFT_CT_STATUS)), (NFTNL_EXPR_CT_DREG, U32(REGISTER))]);
-                self.has_bit(STATUS_DST_NAT, *translated);
-            }
+            Statement::IsTranslated(translated) => self.has_status(STATUS_DST_NAT, *translated),
+            Statement::IsFirst => self.has_status(STATUS_CONFIRMED, false),
             Statement::IsOriginal => {
                 self.add(
                     c"ct",
@@ -109,8 +116,10 @@ impl Compiler<'_> {
             }
             Statement::In(lookup) => self.lookup(lookup, (NFTNL_EXPR_LOOKUP_FLAGS, U32(0))),
             Statement::NotIn(lookup) => self.lookup(lookup, (NFTNL_EXPR_LOOKUP_FLAGS, code(libc::NFT_LOOKUP_F_INV))),
-            Statement::SetMark(mark) => self.change_mark(*mark, *mark),
-            Statement::ClearMark(mark) => self.change_mark(*mark, 0),
+            Statement::SetMark(mark) => self.change(libc::NFT_META_MARK, *mark, *mark),
+            Statement::ClearMark(mark) => self.change(libc::NFT_META_MARK, *mark, 0),
+            Statement::SetPriority(bits) => self.change(libc::NFT_META_PRIORITY, *bits, *bits),
+            Statement::ClearPriority(bits) => self.change(libc::NFT_META_PRIORITY, *bits, 0),
             Statement::Copy(target, source) => {
                 self.load(&[*source], REGISTER);
                 self.store(*target);
@@ -122,7 +131,7 @@ impl Compiler<'_> {
             Statement::Update(key, value, seconds) => {
                 self.dynset(libc::NFT_DYNSET_OP_UPDATE, key, *value, Some(*seconds))
             }
-            Statement::Delete(key, value) => self.dynset(DYNSET_OP_DELETE, key, *value, None),
+            Statement::Delete(key, value) => self.dynset(DYNSET_OP_DELETE, key, Some(*value), None),
             Statement::Dispatch(lookup) => self.lookup(lookup, (NFTNL_EXPR_LOOKUP_DREG, U32(VERDICT_REGISTER))),
             Statement::Translate(lookup) => {
                 self.lookup(lookup, (NFTNL_EXPR_LOOKUP_DREG, U32(REGISTER)));
@@ -177,11 +186,8 @@ impl Compiler<'_> {
                 Field::OriginalDestination => {
                     self.add(c"ct", conntrack(self.family.pick(libc::NFT_CT_DST_IP, libc::NFT_CT_DST_IP6)))
                 }
-                Field::Slot(slots) => {
-                    let (kind, modulus) =
-                        ((NFTNL_EXPR_NG_TYPE, code(libc::NFT_NG_RANDOM)), (NFTNL_EXPR_NG_MODULUS, U32(slots)));
-                    self.add(c"numgen", [(NFTNL_EXPR_NG_DREG, U32(register)), kind, modulus]);
-                }
+                Field::Slot(slots) => self.random(slots, 0, register),
+                Field::Constant(number) => self.random(1, number, register),
                 Field::SourceHash(seed) => {
                     self.load(&[Field::OriginalSource], SPARE_REGISTER);
                     self.hash(Field::OriginalSource.len(self.family), u32::MAX, seed, register);
@@ -197,6 +203,16 @@ impl Compiler<'_> {
             register += field.padded_len(self.family) / 4;
         }
         register
+    }
+
+    fn random(&mut self, modulus: u32, offset: u32, register: u32) {
+        let attributes = [
+            (NFTNL_EXPR_NG_DREG, U32(register)),
+            (NFTNL_EXPR_NG_TYPE, code(libc::NFT_NG_RANDOM)),
+            (NFTNL_EXPR_NG_MODULUS, U32(modulus)),
+            (NFTNL_EXPR_NG_OFFSET, U32(offset)),
+        ];
+        self.add(c"numgen", attributes);
     }
 
     /// Hashes `len` bytes of the spare register into `register`.
@@ -272,6 +288,11 @@ impl Compiler<'_> {
         self.compare(!set, &[0; 4]);
     }
 
+    fn has_status(&mut self, bit: u32, set: bool) {
+        self.add(c"ct", [(NFTNL_EXPR_CT_KEY, code(libc::NFT_CT_STATUS)), (NFTNL_EXPR_CT_DREG, U32(REGISTER))]);
+        self.has_bit(bit, set);
+    }
+
     fn within(&mut self, field: Field, range: &IpNet, inside: bool) {
         let mask = Packed::default().address(range.netmask()).0;
         self.load(&[field], REGISTER);
@@ -279,10 +300,10 @@ impl Compiler<'_> {
         self.compare(inside, &Packed::default().address(range.network()).0);
     }
 
-    fn change_mark(&mut self, bits: u32, value: u32) {
-        self.meta(libc::NFT_META_MARK, NFTNL_EXPR_META_DREG, REGISTER);
+    fn change(&mut self, key: i32, bits: u32, value: u32) {
+        self.meta(key, NFTNL_EXPR_META_DREG, REGISTER);
         self.mask(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
-        self.meta(libc::NFT_META_MARK, NFTNL_EXPR_META_SREG, REGISTER);
+        self.meta(key, NFTNL_EXPR_META_SREG, REGISTER);
     }
 
     fn lookup(&mut self, Lookup(key, set): &Lookup, mode: (u32, Attribute<'_>)) {
@@ -293,18 +314,18 @@ impl Compiler<'_> {
         );
     }
 
-    fn dynset(&mut self, operation: i32, Lookup(key, set): &Lookup, value: Field, seconds: Option<u32>) {
+    fn dynset(&mut self, operation: i32, Lookup(key, set): &Lookup, value: Option<Field>, seconds: Option<u32>) {
         let value_register = self.load(key, REGISTER);
-        self.load(&[value], value_register);
+        self.load(value.as_slice(), value_register);
         let name = set.name();
         let attributes = [
             (NFTNL_EXPR_DYNSET_OP, code(operation)),
             (NFTNL_EXPR_DYNSET_SET_NAME, Text(&name)),
             (NFTNL_EXPR_DYNSET_SREG_KEY, U32(REGISTER)),
-            (NFTNL_EXPR_DYNSET_SREG_DATA, U32(value_register)),
         ];
+        let value = value.map(|_| (NFTNL_EXPR_DYNSET_SREG_DATA, U32(value_register)));
         let timeout = seconds.map(|seconds| (NFTNL_EXPR_DYNSET_TIMEOUT, U64(u64::from(seconds) * 1000)));
-        self.add(c"dynset", attributes.into_iter().chain(timeout));
+        self.add(c"dynset", attributes.into_iter().chain(value).chain(timeout));
     }
 
     fn dnat(&mut self, port_register: Option<u32>) {

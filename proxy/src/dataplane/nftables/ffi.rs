@@ -119,6 +119,12 @@ impl Element {
 }
 
 impl Set {
+    pub fn count(&mut self) {
+        let counter = std::mem::ManuallyDrop::new(Expression::new(c"counter"));
+        // SAFETY: both are live, and the set frees the expression from now on.
+        unsafe { sys::nftnl_set_add_expr(self.0.as_ptr(), counter.0.as_ptr()) }
+    }
+
     pub fn push(&mut self, element: Element) {
         assert!(!self.is_full(), "too many elements for one message");
         self.1 += 1;

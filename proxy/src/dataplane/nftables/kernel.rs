@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use nfnetlink::{Attributes, Dump, Message, Request, Socket};
 use nix::libc;
 
-use super::batch::{Batch, Encoded, SIGNATURE};
+use super::batch::{Batch, Encoded, Part, SIGNATURE};
 use super::expressions::nfproto;
 use super::set_types::Declaration;
 use super::sets::{Element, Packed, Set, Value};
 use super::syntax::Verdict;
-use super::{Error, TABLE};
+use super::{Error, TABLE, split};
 use crate::dataplane::digest::Digest;
-use crate::dataplane::monitor::{Monitor, Touched};
+use crate::dataplane::monitor::{self, Monitor, Touched};
 use crate::model::Family;
 
 /// Attribute numbers, from linux/netfilter/nf_tables.h.
-mod nfta {
+pub(super) mod nfta {
     /// The first attribute of every kind of object is its table's name.
     pub const TABLE: u16 = 1;
     pub const TABLE_FLAGS: u16 = 2;
@@ -26,6 +26,7 @@ mod nfta {
     pub const HOOK_NUMBER: u16 = 1;
     pub const HOOK_PRIORITY: u16 = 2;
     pub const RULE_CHAIN: u16 = 2;
+    pub const RULE_HANDLE: u16 = 3;
     pub const RULE_EXPRESSIONS: u16 = 4;
     pub const RULE_USER_DATA: u16 = 7;
     pub const SET_NAME: u16 = 2;
@@ -33,21 +34,30 @@ mod nfta {
     pub const SET_KEY_TYPE: u16 = 4;
     pub const SET_KEY_LEN: u16 = 5;
     pub const SET_DATA_TYPE: u16 = 6;
+    pub const SET_EXPRESSION: u16 = 17;
     pub const ELEMENTS: u16 = 3;
     pub const ELEMENT_KEY: u16 = 1;
     pub const ELEMENT_DATA: u16 = 2;
+    pub const ELEMENT_TIMEOUT: u16 = 4;
+    pub const ELEMENT_EXPIRATION: u16 = 5;
     pub const ELEMENT_KEY_END: u16 = 10;
     pub const DATA_VALUE: u16 = 1;
     pub const DATA_VERDICT: u16 = 2;
     pub const VERDICT_CODE: u16 = 1;
     pub const VERDICT_CHAIN: u16 = 2;
     pub const ELEMENT_EXPRESSION: u16 = 7;
+    pub const EXPRESSION_NAME: u16 = 1;
+    pub const IMMEDIATE_DATA: u16 = 2;
     pub const EXPRESSION_DATA: u16 = 2;
     pub const COUNTER_PACKETS: u16 = 2;
 }
 
 /// The echo of a batch up to this long fits the queue of notifications many times over.
 const SMALL_BATCH_LEN: usize = 8 * 1024;
+
+const TABLE_DORMANT: u32 = 1;
+/// One tick of the slowest kernel clock.
+const SHORTEST_TIMEOUT_MS: u64 = 10;
 
 /// A table as it stands, without its elements.
 #[derive(Debug, Default)]
@@ -71,7 +81,9 @@ impl Kernel {
     }
 
     pub fn open_monitored() -> Result<Self, Error> {
-        Ok(Self { monitor: Some(Monitor::open(|message, family| is_about(message, family, TABLE))?), ..Self::open()? })
+        let concern =
+            |message: &Message<'_>, family| if is_about(message, family, TABLE) { Touched::Yes } else { Touched::No };
+        Ok(Self { monitor: Some(Monitor::open(concern)?), ..Self::open()? })
     }
 
     pub fn bell(&self) -> Option<std::os::fd::OwnedFd> {
@@ -87,8 +99,16 @@ impl Kernel {
     }
 
     pub(super) fn submit(&mut self, Encoded { family, bytes, parts }: Encoded) -> Result<(), Error> {
+        let room = if bytes.len() > SMALL_BATCH_LEN { self.socket.room_for(bytes.len())? } else { bytes.len() };
+        if bytes.len() <= room {
+            return self.transact(family, &bytes, &parts);
+        }
+        split::transactions(&bytes, room).iter().try_for_each(|piece| self.transact(family, piece, &parts))
+    }
+
+    fn transact(&mut self, family: Family, bytes: &[u8], parts: &[Part]) -> Result<(), Error> {
         let mut submit = || {
-            let mut refusals = self.socket.submit(&bytes)?;
+            let mut refusals = self.socket.submit(bytes)?;
             let refused: Vec<_> = refusals.iter().filter_map(|it| parts.get(it.sequence as usize)).cloned().collect();
             match refusals.drain(..).next() {
                 None => Ok(self.socket.port),
@@ -128,6 +148,7 @@ impl Kernel {
                 key_type: number(set, nfta::SET_KEY_TYPE).unwrap_or(0),
                 key_len: number(set, nfta::SET_KEY_LEN).unwrap_or(0),
                 value_type: number(set, nfta::SET_DATA_TYPE),
+                counts: set.get(nfta::SET_EXPRESSION).is_some(),
             };
             outline.sets.insert(name(set, nfta::SET_NAME), declaration);
         })?;
@@ -142,9 +163,30 @@ impl Kernel {
     }
 
     pub fn has_chain(&mut self, family: Family, table: &str, chain: &str) -> bool {
-        self.socket
-            .ask(&request(libc::NFT_MSG_GETCHAIN, family, table).text(nfta::CHAIN_NAME, chain), |_| Some(()))
-            .is_ok()
+        self.policy(family, table, chain).is_some()
+    }
+
+    pub fn drops_by_default(&mut self, family: Family, table: &str, chain: &str) -> bool {
+        self.policy(family, table, chain) == Some(libc::NF_DROP as u32)
+    }
+
+    /// `None` if there is no such chain.
+    fn policy(&mut self, family: Family, table: &str, chain: &str) -> Option<u32> {
+        let request = request(libc::NFT_MSG_GETCHAIN, family, table).text(nfta::CHAIN_NAME, chain);
+        let policy = |answer: Message<'_>| answer.attributes().get(nfta::CHAIN_POLICY).and_then(Attributes::be_u32);
+        self.socket.ask(&request, |answer| policy(answer).or(Some(libc::NF_ACCEPT as u32))).ok()
+    }
+
+    /// Whether the table is there, and its chains see packets.
+    pub(super) fn is_awake(&mut self, family: Family, table: &str) -> bool {
+        let flags = |answer: Message<'_>| answer.attributes().get(nfta::TABLE_FLAGS)?.be_u32();
+        let flags = self.socket.ask(&request(libc::NFT_MSG_GETTABLE, family, table), flags);
+        flags.is_ok_and(|flags| flags & TABLE_DORMANT == 0)
+    }
+
+    /// Changes with every commit, by any program.
+    pub fn generation(&mut self) -> Result<u32, Error> {
+        Ok(monitor::generation(&mut self.socket)?)
     }
 
     pub fn chain_names(&mut self, family: Family, table: &str) -> Result<Vec<String>, Error> {
@@ -210,7 +252,7 @@ impl Kernel {
         })
     }
 
-    fn dump(
+    pub(super) fn dump(
         &mut self,
         family: Family,
         table: &str,
@@ -230,7 +272,7 @@ impl Kernel {
     }
 }
 
-fn request(command: i32, family: Family, table: &str) -> Request {
+pub(super) fn request(command: i32, family: Family, table: &str) -> Request {
     Request::new(libc::NFNL_SUBSYS_NFTABLES as u8, command as u8, nfproto(family) as u8).text(nfta::TABLE, table)
 }
 
@@ -247,7 +289,14 @@ fn parse_element(set: Set, element: Attributes<'_>) -> Option<Element> {
         let is_jump = verdict.get(nfta::VERDICT_CODE)?.be_u32()? as i32 == libc::NFT_JUMP;
         Some(Value::Verdict(if is_jump { Verdict::Jump(chain) } else { Verdict::Goto(chain) }))
     };
-    let value = (packed(nfta::ELEMENT_KEY_END).map(Value::RangeEnd))
+    let time = |kind| element.get(kind).and_then(Attributes::array).map(u64::from_be_bytes);
+    // A packet renews an element by its rule's timeout, which may have grown. No time left would mean all of it.
+    let expiring = time(nfta::ELEMENT_EXPIRATION).map(|left| left.max(SHORTEST_TIMEOUT_MS)).map(|left| {
+        let timeout = time(nfta::ELEMENT_TIMEOUT).unwrap_or(0).max(left);
+        Value::Expiring { data: packed(nfta::ELEMENT_DATA), timeout, left }
+    });
+    let value = expiring
+        .or_else(|| packed(nfta::ELEMENT_KEY_END).map(Value::RangeEnd))
         .or_else(|| packed(nfta::ELEMENT_DATA).map(Value::Data))
         .or_else(verdict);
     Some(Element { set, key: packed(nfta::ELEMENT_KEY)?, value: value.unwrap_or(Value::None) })

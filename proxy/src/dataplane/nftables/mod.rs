@@ -7,11 +7,16 @@ mod chains;
 mod contents;
 mod expressions;
 mod ffi;
+mod foreign;
+mod gate;
 mod kernel;
 mod placement;
 mod recover;
+mod retype;
 mod set_types;
 mod sets;
+mod split;
+mod sticky_chains;
 mod syntax;
 mod tables;
 pub mod tags;
@@ -28,8 +33,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use self::batch::{Batch, Part};
-use self::chains::{LAYOUT_MARKER, Shared};
+use self::chains::{KNOWN_LAYOUTS, Shared};
 use self::contents::Contents;
+pub use self::foreign::ForeignRule;
 pub use self::kernel::Kernel;
 use self::kernel::Outline;
 pub(super) use self::kernel::is_about;
@@ -45,6 +51,7 @@ use super::{Dataplane, Reconciled};
 use crate::model::{Change, Family, FrontendKey, Host, List, PortId, ServicePort};
 
 const TABLE: &str = "fairlead";
+const KUBE_PROXY: &str = "kube-proxy";
 const ELEMENTS_PER_PIECE: usize = 2048;
 /// The rest between read-backs for lost notifications, which a busy neighbour could otherwise make endless.
 const DOUBT_PAUSE: Duration = Duration::from_millis(400);
@@ -63,6 +70,9 @@ pub enum Error {
 
 fn cure(error: &io::Error) -> &'static str {
     match error.kind() {
+        io::ErrorKind::PermissionDenied if crate::node::in_user_namespace() => {
+            "; this user namespace must own the network namespace, with CAP_NET_ADMIN, and no other program the table"
+        }
         io::ErrorKind::PermissionDenied => "; run with CAP_NET_ADMIN, and check that no other program owns the table",
         io::ErrorKind::NotFound | io::ErrorKind::Unsupported => {
             "; if this persists, check for Linux 5.13 or later with nft_nat, nft_masq, nft_numgen, nft_fib, nft_ct and nft_reject"
@@ -85,6 +95,7 @@ pub struct Nftables {
     family: Family,
     /// Set while looking for what the kernel refuses.
     is_itemised: bool,
+    needs_gate: bool,
     host: Option<Host>,
     contents: Contents,
     /// Each chain as it was last written, with the digest that its rules then read back as.
@@ -98,6 +109,7 @@ impl Nftables {
             kernel,
             family,
             is_itemised: false,
+            needs_gate: true,
             host: None,
             contents: Contents::new(options),
             written: HashMap::new(),
@@ -116,11 +128,17 @@ impl Nftables {
         batch
     }
 
+    fn declaration(&self, set: Set) -> Declaration {
+        Declaration::of(set, self.family, self.contents.options.counts)
+    }
+
     /// Whether the table can be brought up to date in place, which keeps its affinity map.
     fn has_this_layout(&self, outline: &Outline) -> bool {
+        let is_there = |set: Set| outline.sets.get(&set.name()).is_some_and(|it| it.works_like(self.declaration(set)));
         !outline.is_tampered
-            && outline.chains.contains_key(LAYOUT_MARKER)
-            && outline.sets == Set::all().map(|set| (set.name(), Declaration::of(set, self.family))).collect()
+            && KNOWN_LAYOUTS.iter().any(|marker| outline.chains.contains_key(*marker))
+            && outline.sets.len() == self.contents.sets().count()
+            && self.contents.sets().all(is_there)
     }
 
     /// Deletes the elements that should not be there, adds the missing ones, and returns the frontends it deletes.
@@ -132,7 +150,7 @@ impl Nftables {
             |element: &Element| hasher.hash_one((element, self.contents.options.counts && element.set.counts()));
         self.contents.each_element(host, |element| _ = present.insert(wanted(&element), false));
         let mut departed = Vec::new();
-        for set in Set::all().filter(|set| *set != Set::Affinity) {
+        for set in Set::all().filter(|set| !set.is_dynamic()) {
             kernel.elements(self.family, set, |element, packets| {
                 // A hash table that is being resized can show an element twice, so the unwanted are noted too.
                 if present.insert(hasher.hash_one((&element, packets.is_some())), true).is_none() {
@@ -175,7 +193,8 @@ impl Nftables {
         let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
         outline.chains.keys().filter(|name| !wanted.contains(name)).for_each(|name| last.delete_chain(name));
         let departed = self.diff_elements(kernel, host, &mut main)?;
-        Ok(Reconciled { wrote: commit_in_turn(kernel, [first, main, last])?, departed })
+        let wrote = commit_in_turn(kernel, [first, main, last])? | self.retype(kernel, host, chains, outline)?;
+        Ok(Reconciled { wrote, departed })
     }
 
     fn replace(&self, kernel: &mut Kernel, host: &Host, chains: &[Chain], exists: bool) -> Result<Reconciled, Error> {
@@ -184,7 +203,7 @@ impl Nftables {
             batch.delete_table();
         }
         batch.add_table();
-        Set::all().for_each(|set| batch.add_set(set));
+        self.contents.sets().for_each(|set| batch.add_set(set));
         // A new table serves nothing until it has hooks, so it can be filled in pieces, which bounds memory.
         let in_pieces = !exists && !self.is_itemised;
         let (hooked, plain): (Vec<_>, Vec<_>) = chains.iter().partition(|chain| chain.hook.is_some());
@@ -234,7 +253,13 @@ fn commit_in_turn(kernel: &mut Kernel, batches: [Batch; 3]) -> Result<bool, Erro
 impl Dataplane for Nftables {
     fn reconcile(&mut self, host: &Host, ports: &[Arc<ServicePort>]) -> Result<Reconciled, super::Error> {
         let kernel = &mut *self.kernel.lock_arc();
+        if self.host.is_none() {
+            self.contents.has_sticky_chains =
+                crate::node::in_user_namespace() && kernel.forbids_writing_packets(self.family);
+        }
         let outline = kernel.outline(self.family, TABLE)?;
+        // Otherwise a kube-proxy that is starting may have removed the gate, which is for the take-over to judge.
+        self.needs_gate |= outline.is_none();
         let usable = outline.as_ref().filter(|outline| self.has_this_layout(outline));
         let left = match usable {
             Some(_) if self.host.is_none() => Affinities::read(kernel, self.family)?,
@@ -249,7 +274,7 @@ impl Dataplane for Nftables {
             let hook = |chain: &Chain| chain.hook.map(|hook| (hook.point as u32, hook.priority));
             chains.iter().all(|chain| outline.chains.get(&chain.name).is_none_or(|found| *found == hook(chain)))
         };
-        let reconciled = match usable.filter(hooks_agree) {
+        let mut reconciled = match usable.filter(hooks_agree) {
             Some(outline) => self.mend(kernel, host, &chains, outline)?,
             None => {
                 self.written.clear();
@@ -257,7 +282,10 @@ impl Dataplane for Nftables {
             }
         };
         self.note_written(kernel, chains)?;
-        kernel.ensure_marker(self.family)?;
+        if self.needs_gate {
+            reconciled.wrote |= kernel.ensure_gate(self.family)?;
+            self.needs_gate = false;
+        }
         self.last_reconcile = Instant::now();
         Ok(reconciled)
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Options;
 use super::chains::{Shape, Shared};
 use super::sets::{Door, Element, Packed, Set, Value};
+use super::sticky_chains::{self, StickyChain};
 use super::syntax::Verdict;
 use crate::model::{Family, Frontend, List, Route, ServicePort};
 
@@ -15,6 +16,7 @@ pub struct Placement {
     pub port: Arc<ServicePort>,
     /// For each list, the position in it of the backend in each slot.
     slots: [Box<[u32]>; 2],
+    /// A port with affinity and without this has chains of its own.
     pub sticky: Option<Box<Sticky>>,
 }
 
@@ -48,10 +50,17 @@ impl Tags {
 
 impl Placement {
     /// Places `port`, keeping the slots that backends had `before` and the numbers in `sticky`.
-    pub fn new(port: Arc<ServicePort>, before: Option<&Self>, sticky: Option<&Sticky>, tags: &mut Tags) -> Self {
+    ///
+    /// Without `tags`, affinity is by [`StickyChain`].
+    pub fn new(
+        port: Arc<ServicePort>,
+        before: Option<&Self>,
+        sticky: Option<&Sticky>,
+        tags: Option<&mut Tags>,
+    ) -> Self {
         let slots =
             List::ALL.map(|list| keep_slots(before.into_iter().flat_map(|it| it.in_slots(list)), port.list(list)));
-        let sticky = port.affinity_seconds.map(|_| {
+        let sticky = port.affinity_seconds.and(tags).map(|tags| {
             let mut tokens = BTreeMap::new();
             for backend in port.lists.iter().flatten() {
                 let known = sticky.and_then(|sticky| sticky.tokens.get(backend).copied());
@@ -64,11 +73,13 @@ impl Placement {
 
     /// The shared chains that the elements lead to, some more than once.
     pub fn chains(&self) -> impl Iterator<Item = Shared> {
-        let of_frontends = self.port.frontends.iter().map(|frontend| self.shape(frontend)).flat_map(|shape| {
+        let of_frontends = self.port.frontends.iter().flat_map(|frontend| {
+            let shape = self.shape(frontend);
             let lists = List::ALL.into_iter().filter(move |list| shape.routes.forwards_to(*list));
-            lists.map(move |list| shape.chooser(list)).chain([Shared::Entry(shape)])
+            let own = List::ALL.into_iter().filter_map(|list| self.sticky_chain(frontend, list)).map(Shared::Sticky);
+            lists.map(move |list| shape.chooser(list)).chain(own).chain([Shared::Entry(shape)])
         });
-        of_frontends.chain(self.port.affinity_seconds.map(Shared::Remember))
+        of_frontends.chain(self.sticky.as_ref().and(self.port.affinity_seconds).map(Shared::Remember))
     }
 
     pub fn elements(&self, options: Options, emit: &mut impl FnMut(Element)) {
@@ -106,7 +117,15 @@ impl Placement {
             sticky: self.sticky.is_some(),
             routes: frontend.routes,
             slots: List::ALL.map(|list| if frontend.routes.forwards_to(list) { slots(list) } else { 0 }),
+            sticky_chains: List::ALL.map(|list| self.sticky_chain(frontend, list).map(|chain| chain.id())),
         }
+    }
+
+    fn sticky_chain(&self, frontend: &Frontend, list: List) -> Option<StickyChain> {
+        let seconds =
+            self.port.affinity_seconds.filter(|_| self.sticky.is_none() && frontend.routes.forwards_to(list))?;
+        let tokens = self.in_slots(list).map(|backend| sticky_chains::token(&self.port.id, backend)).collect();
+        Some(StickyChain { door: Door::of(&frontend.key), list, seconds, tokens })
     }
 
     fn frontend_elements(&self, frontend: &Frontend, emit: &mut impl FnMut(Element)) {

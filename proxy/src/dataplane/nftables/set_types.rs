@@ -16,15 +16,23 @@ pub struct Declaration {
     pub key_len: u32,
     /// The type of a map's values.
     pub value_type: Option<u32>,
+    /// Whether it says that its elements have counters. Without that, `nft` cannot load a listing of them.
+    pub counts: bool,
 }
 
 impl Declaration {
-    pub fn of(set: Set, family: Family) -> Self {
+    /// Whether the same rules and elements fit both. The kernel keeps a key's type only to hand it back.
+    pub fn works_like(self, other: Self) -> bool {
+        Self { key_type: other.key_type, counts: other.counts, ..self } == other
+    }
+
+    pub fn of(set: Set, family: Family, counts: bool) -> Self {
         let key = set.key(family);
         let mut flags = if set.values() == Values::None { 0 } else { libc::NFT_SET_MAP };
         flags |= if set.has_ranges() { libc::NFT_SET_INTERVAL | SET_CONCAT } else { 0 };
-        flags |= if set == Set::Affinity { libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL } else { 0 };
+        flags |= if set.is_dynamic() { libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL } else { 0 };
         Self {
+            counts: counts && set.counts(),
             flags: flags as u32,
             key_type: type_of(&key, family),
             key_len: len_of(&key, family),
@@ -42,10 +50,13 @@ pub fn len_of(fields: &[Field], family: Family) -> u32 {
 }
 
 /// `nft` gives each data type a number, and packs a concatenation's six bits apiece.
+///
+/// Before 1.0.3 it aborts at a plain integer in a concatenation. So that is declared as a named type of its size, a
+/// protocol or a mark, which a later `nft` overrules with the user data.
 fn type_of(fields: &[Field], family: Family) -> u32 {
     let number = |field: &Field| match field {
-        _ if field.is_untyped() => 4,
-        Field::Protocol => 12,
+        Field::Protocol | Field::Raw { len: 1, .. } => 12,
+        _ if field.is_untyped() => 19,
         Field::Port => 13,
         _ => family.pick(7, 8),
     };

@@ -59,7 +59,7 @@ pub enum Set {
     /// Where the userspace relay listens.
     RelayPorts,
 
-    /// Client and port id to backend token. Packets fill it, and Fairlead never writes to it.
+    /// Client and port id to backend token. Packets fill it.
     Affinity,
     /// Frontend to port id.
     StickyPorts(Door),
@@ -73,6 +73,8 @@ pub enum Set {
     StickyBackends,
     /// Token, address and port of backends that may be the very destination the client dialled.
     StickyIdentities,
+    /// Client and backend token. It takes the affinity map's place where rules may not write to packets.
+    Clients,
 }
 
 /// What a set maps its keys to.
@@ -84,6 +86,7 @@ pub enum Values {
 }
 
 impl Set {
+    /// The sets that every table has.
     pub fn all() -> impl Iterator<Item = Self> {
         use Set::*;
         let of_door = |door| {
@@ -115,6 +118,7 @@ impl Set {
             Self::StickyTokens(list) => format!("sticky-{}-tokens", list.name()),
             Self::StickyBackends => "sticky-backends".into(),
             Self::StickyIdentities => "sticky-identities".into(),
+            Self::Clients => "clients".into(),
         }
     }
 
@@ -136,6 +140,7 @@ impl Set {
                 vec![OriginalSource, Source],
                 vec![SourceHash(1), SourceHash(2), Raw { offset: source + 12, len: 4 }],
             ),
+            Self::Clients => family.pick(vec![OriginalSource, Slot(2)], vec![SourceHash(1), SourceHash(2), Slot(2)]),
             Self::StickyTokens(_) => vec![Source, Destination],
             Self::StickySlots(_) => vec![Source, Slot(2)],
             Self::StickyIdentities => vec![Destination, Destination, Port],
@@ -154,6 +159,11 @@ impl Set {
     /// Whether its elements have counters under `--service-metrics`.
     pub fn counts(self) -> bool {
         matches!(self, Self::Backends(..) | Self::StickyBackends | Self::Rejected(_) | Self::Dropped(_))
+    }
+
+    /// Whether packets fill it, and not Fairlead.
+    pub fn is_dynamic(self) -> bool {
+        matches!(self, Self::Affinity | Self::Clients)
     }
 
     pub fn has_ranges(self) -> bool {
@@ -254,6 +264,12 @@ pub enum Value {
     RangeEnd(Packed),
     Data(Packed),
     Verdict(Verdict),
+    /// In a dynamic set. Its times are in milliseconds.
+    Expiring {
+        data: Option<Packed>,
+        timeout: u64,
+        left: u64,
+    },
 }
 
 impl Element {

@@ -17,6 +17,8 @@ pub enum Field {
     Port,
     /// A random number below this one.
     Slot(u32),
+    /// This number. `nft` takes no literal in a key, but it takes a random number with one possible value.
+    Constant(u32),
     /// This many bytes, at this offset of the network header.
     Raw {
         offset: u32,
@@ -35,7 +37,7 @@ impl Field {
             Self::Protocol => 1,
             Self::Raw { len, .. } => len,
             Self::Port => 2,
-            Self::Slot(_) | Self::SourceHash(_) | Self::TaggedSlot => 4,
+            Self::Slot(_) | Self::Constant(_) | Self::SourceHash(_) | Self::TaggedSlot => 4,
         }
     }
 
@@ -45,7 +47,7 @@ impl Field {
 
     /// Whether it is a plain number to `nft`, with no type that has a name.
     pub fn is_untyped(self) -> bool {
-        matches!(self, Self::Slot(_) | Self::Raw { .. } | Self::SourceHash(_) | Self::TaggedSlot)
+        matches!(self, Self::Slot(_) | Self::Constant(_) | Self::Raw { .. } | Self::SourceHash(_) | Self::TaggedSlot)
     }
 
     /// In a key or a register, each field starts on a four-byte boundary.
@@ -81,24 +83,32 @@ pub enum Statement {
     Interface(String),
     InterfacePrefix(String),
     HasMark(u32),
-    /// Whether the edge path has picked a backend for the packet.
-    IsTagged,
+    /// Whether the mark is this, and has no other bit.
+    MarkIs(u32),
+    /// Whether the bits of the packet's priority that the first number selects are the second.
+    PriorityIs(u32, u32),
+    /// True for one packet in this many, at random.
+    OneIn(u32),
     SourcePortFrom(u16),
     /// Whether conntrack has rewritten the flow's destination.
     IsTranslated(bool),
     /// Whether the packet travels the way that its flow began.
     IsOriginal,
+    /// Whether it is the packet that begins its flow, which is the only one that nat chains see.
+    IsFirst,
     In(Lookup),
     NotIn(Lookup),
 
     SetMark(u32),
     ClearMark(u32),
+    SetPriority(u32),
+    ClearPriority(u32),
     /// Writes the second field over the first, an address of the packet.
     Copy(Field, Field),
     /// Writes a map's value over an address of the packet.
     Load(Field, Lookup),
-    /// Adds an element with this value and timeout, or refreshes the timeout of the one that is there.
-    Update(Lookup, Field, u32),
+    /// Adds an element with this timeout, and in a map this value, or refreshes the timeout of the one that is there.
+    Update(Lookup, Option<Field>, u32),
     Delete(Lookup, Field),
 
     Dispatch(Lookup),
@@ -138,4 +148,14 @@ pub struct Chain {
     pub name: String,
     pub hook: Option<Hook>,
     pub rules: Vec<Rule>,
+}
+
+impl Chain {
+    pub fn plain(name: &str, rules: Vec<Rule>) -> Self {
+        Self { name: name.into(), hook: None, rules }
+    }
+
+    pub fn hooked(name: &str, nat: bool, point: HookPoint, priority: i32, rules: Vec<Rule>) -> Self {
+        Self { hook: Some(Hook { nat, point, priority }), ..Self::plain(name, rules) }
+    }
 }

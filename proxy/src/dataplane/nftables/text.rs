@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::contents::Contents;
 use super::sets::{AFFINITY_CAPACITY, Element, Packed, Set, Value, Values};
 use super::syntax::{Chain, Field, Lookup, Statement, Verdict};
-use super::{Options, TABLE, tags};
+use super::{KUBE_PROXY, Options, TABLE, gate, tags};
 use crate::model::{Family, Host, Protocol, ServicePort};
 
 pub fn render(host: &Host, ports: &[Arc<ServicePort>], options: Options) -> String {
@@ -18,7 +18,8 @@ pub fn render(host: &Host, ports: &[Arc<ServicePort>], options: Options) -> Stri
     contents.each_element(host, |element| elements.entry(element.set).or_default().push(element));
     let sets = Set::all().map(|set| printer.set(set, elements.remove(&set).unwrap_or_default(), options));
     let body: String = sets.chain(contents.chains(host).iter().map(|chain| printer.chain(chain))).collect();
-    format!("table {} {TABLE} {{\n{body}}}\n", printer.ip())
+    let gate: String = gate::chains().iter().map(|chain| printer.chain(chain)).collect();
+    format!("table {0} {TABLE} {{\n{body}}}\ntable {0} {KUBE_PROXY} {{\n{gate}}}\n", printer.ip())
 }
 
 struct Printer(Family);
@@ -120,7 +121,12 @@ impl Printer {
             Statement::Interface(name) => format!("iifname \"{name}\""),
             Statement::InterfacePrefix(prefix) => format!("iifname \"{prefix}*\""),
             Statement::HasMark(mark) => format!("meta mark & {mark:#x} != 0"),
-            Statement::IsTagged => format!("meta priority & ffff:0 == {:x}:0", tags::MAJOR >> 16),
+            Statement::MarkIs(mark) => format!("meta mark {mark:#x}"),
+            Statement::PriorityIs(mask, value) => format!("meta priority & {} == {}", class(*mask), class(*value)),
+            Statement::OneIn(count) => format!("{} 0", field(&Field::Slot(*count))),
+            Statement::IsFirst => "ct status & confirmed == 0".into(),
+            Statement::SetPriority(bits) => format!("meta priority set meta priority | {}", class(*bits)),
+            Statement::ClearPriority(bits) => format!("meta priority set meta priority & {}", class(!bits)),
             Statement::SourcePortFrom(port) => format!("th sport >= {port}"),
             Statement::IsTranslated(is) => format!("ct status & dnat {} 0", if *is { "!=" } else { "==" }),
             Statement::IsOriginal => "ct direction original".into(),
@@ -131,7 +137,8 @@ impl Printer {
             Statement::Copy(target, source) => format!("{} set {}", field(target), field(source)),
             Statement::Load(target, lookup) => format!("{} set {}", field(target), through("map ", lookup)),
             Statement::Update(it, value, seconds) => {
-                format!("update @{} {{ {} timeout {seconds}s : {} }}", it.1.name(), key(it), field(value))
+                let value = value.map(|value| format!(" : {}", field(&value))).unwrap_or_default();
+                format!("update @{} {{ {} timeout {seconds}s{value} }}", it.1.name(), key(it))
             }
             Statement::Delete(it, value) => format!("delete @{} {{ {} : {} }}", it.1.name(), key(it), field(value)),
             Statement::Dispatch(lookup) => through("vmap ", lookup),
@@ -155,6 +162,7 @@ impl Printer {
             Field::Protocol => "meta l4proto".into(),
             Field::Port => "th dport".into(),
             Field::Slot(slots) => format!("numgen random mod {slots}"),
+            Field::Constant(number) => format!("numgen random mod 1 offset {number}"),
             Field::TaggedSlot => format!("jhash meta priority mod {} seed {}", tags::SLOTS, tags::SEED),
             Field::Raw { offset, len } => format!("@nh,{},{}", offset * 8, len * 8),
             Field::SourceHash(seed) => format!("jhash ct original {ip} saddr mod {} seed {seed}", u32::MAX),
@@ -164,6 +172,11 @@ impl Printer {
 
 fn concatenate(parts: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(parts).join(" . ")
+}
+
+/// A priority is written as a traffic class.
+fn class(priority: u32) -> String {
+    format!("{:x}:{:x}", priority >> 16, priority & 0xffff)
 }
 
 fn verdict(verdict: &Verdict) -> String {

@@ -14,7 +14,7 @@ impl<T> Default for Uses<T> {
     }
 }
 
-impl<T: Copy + Eq + Hash> Uses<T> {
+impl<T: Clone + Eq + Hash> Uses<T> {
     pub fn count(&mut self, thing: T, by: isize) {
         *self.pending.entry(thing).or_default() += by;
     }
@@ -23,8 +23,8 @@ impl<T: Copy + Eq + Hash> Uses<T> {
     pub fn settle(&mut self) -> (Vec<T>, Vec<T>) {
         let (mut added, mut removed) = (Vec::new(), Vec::new());
         for (thing, by) in std::mem::take(&mut self.pending).into_iter().filter(|(_, by)| *by != 0) {
-            let count = self.counts.entry(thing).or_default();
-            added.extend((*count == 0).then_some(thing));
+            let count = self.counts.entry(thing.clone()).or_default();
+            added.extend((*count == 0).then(|| thing.clone()));
             *count += by;
             if *count == 0 {
                 self.counts.remove(&thing);
@@ -35,6 +35,6 @@ impl<T: Copy + Eq + Hash> Uses<T> {
     }
 
     pub fn used(&self) -> impl Iterator<Item = T> {
-        self.counts.keys().copied()
+        self.counts.keys().cloned()
     }
 }

@@ -1,0 +1,45 @@
+//! Declares sets anew whose keys have types that an old `nft` cannot list. The first layout has such sets, and so does
+//! a table that was loaded from a listing. A change of `--service-metrics` is made the same way.
+
+use super::kernel::Outline;
+use super::sets::Set;
+use super::syntax::Chain;
+use super::{Error, Kernel, Nftables};
+use crate::model::Host;
+
+impl Nftables {
+    /// The kernel must hold `chains`, and the elements. Returns whether anything was written.
+    pub(super) fn retype(
+        &self,
+        kernel: &mut Kernel,
+        host: &Host,
+        chains: &[Chain],
+        outline: &Outline,
+    ) -> Result<bool, Error> {
+        let is_mistyped = |set: &Set| outline.sets.get(&set.name()) != Some(&self.declaration(*set));
+        let (dynamic, planned): (Vec<_>, Vec<_>) =
+            self.contents.sets().filter(is_mistyped).partition(|it| it.is_dynamic());
+        let mut wrote = false;
+        // A client that is new between the reading of a dynamic set and the commit is forgotten, so that one is short.
+        for sets in [planned, dynamic].into_iter().filter(|sets| !sets.is_empty()) {
+            let mut batch = self.batch();
+            // A set can go only while no rule names it.
+            batch.flush_table();
+            chains.iter().for_each(|chain| batch.append_rules(chain));
+            for &set in &sets {
+                batch.delete_set(set);
+                batch.add_set(set);
+            }
+            self.contents.each_element(host, |element| {
+                if sets.contains(&element.set) {
+                    batch.add(&element);
+                }
+            });
+            for &set in sets.iter().filter(|set| set.is_dynamic()) {
+                kernel.elements(self.family, set, |element, _| batch.add(&element))?;
+            }
+            wrote |= kernel.commit(batch)?;
+        }
+        Ok(wrote)
+    }
+}
