@@ -11,14 +11,20 @@ pub use adopt::Successor;
 pub use filter::Filter;
 pub use flow::Flow;
 pub use nfnetlink::Error;
-use nfnetlink::Socket;
+use nfnetlink::{Request, Socket};
 
 const SUBSYSTEM: u8 = 1;
 const GET: u8 = 1;
 const DELETE: u8 = 2;
+const GET_STATISTICS: u8 = 5;
 
 /// Deletes are sent whenever this many bytes of them have gathered, which bounds memory.
 const DELETE_BATCH_LEN: usize = 16 * 1024;
+
+/// Has the kernel load conntrack, where that is a module. Opening a socket loads nothing, but any request does.
+pub fn load() -> Result<(), Error> {
+    Socket::open()?.ask(&Request::new(SUBSYSTEM, GET_STATISTICS, 0), |_| Some(()))
+}
 
 /// The conntrack table of the network namespace in which it was opened.
 #[derive(Debug)]

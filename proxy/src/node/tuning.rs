@@ -28,6 +28,12 @@ impl Tuning {
         if let Err(error) = fs::write("/proc/self/oom_score_adj", self.oom_score.to_string()) {
             debug!(%error, "cannot adjust the OOM score");
         }
+        // The settings come with the module.
+        if !Path::new(&format!("{CONNTRACK}count")).exists()
+            && let Err(error) = conntrack::load()
+        {
+            warn!(%error, "the kernel does not load conntrack; run modprobe nf_conntrack_netlink on the host");
+        }
         let timeouts = self.timeouts.iter().map(|(name, timeout)| (name.replace('-', "_"), timeout.as_secs()));
         let settings =
             timeouts.chain([("tcp_be_liberal".into(), self.be_liberal.into()), ("max".into(), self.entries())]);
