@@ -1,70 +1,106 @@
 #!/usr/bin/env bash
-# Unpacks Debian's 6.1 kernel, qemu and the guest's tools into the folder $1, and makes the initramfs there.
+# Unpacks qemu, the guest's tools and Debian's kernel of the series $2 into the folder $1. Leaves the kernel and its
+# initramfs in $1/$2.
 # Nothing is installed: qemu's packages can displace others, and an NFS server's would start a service.
 set -euo pipefail
 folder=$1
+series=$2
 root=$folder/root
 here=$(dirname "$(realpath "$0")")
 
-TOOLS=(qemu-system-x86 busybox-static kmod ipset ipvsadm nfs-kernel-server)
+MIRROR=${DEBIAN_MIRROR:-http://deb.debian.org/debian}
+declare -A SUITES=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
+TOOLS=(qemu-system-x86 busybox-static kmod ipset ipvsadm nfs-kernel-server debian-archive-keyring)
 # What it takes to reach the host's files. The kernel loads all other modules from there.
 EARLY_MODULES=(virtio_pci 9pnet_virtio 9p overlay)
+# Most of a kernel package, and of no use without hardware.
+UNUSED_MODULES=(sound drivers/{gpu,media,scsi,usb,iio,staging,net/wireless,net/ethernet})
 
 fail() {
     echo "$*" >&2
     exit 1
 }
 
-kernel_package() {
-    apt-cache search --names-only '^linux-image-6\.1\.0-[0-9]+-amd64$' | cut -d' ' -f1 | sort -V | tail -1
+extract() {
+    dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$root" "${@:2}"
 }
 
-unpack() {
-    local wanted=("${TOOLS[@]}") needed kernel
-    if [[ -z $(kernel_package) ]]; then
-        if ((EUID == 0)); then apt-get update -qq; else sudo apt-get update -qq; fi
+unpack_tools() {
+    local needed
+    if ! apt-cache show "${TOOLS[0]}" &>/dev/null; then
+        "$here/as-root.sh" apt-get update -qq
     fi
-    kernel=$(kernel_package)
-    [[ -n $kernel || -f ${KERNEL_DEB:-} ]] ||
-        fail "apt knows no 6.1 kernel here; set KERNEL_DEB to the file of Debian 12's linux-image-6.1.0-*-amd64"
-    [[ -f ${KERNEL_DEB:-} ]] || wanted+=("$kernel")
     mapfile -t needed < <(apt-get install --simulate --no-install-recommends "${TOOLS[@]}" | awk '/^Inst/ { print $2 }')
 
     rm -rf "$root" "$folder/packages"
     mkdir -p "$root"/usr/{bin,sbin,lib} "$folder/packages"
     # The guest lays this over the host's files, where these are links too.
     ln -s usr/bin usr/sbin usr/lib "$root"
-    (cd "$folder/packages" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "${wanted[@]}" "${needed[@]}")
-    for package in "$folder"/packages/*.deb ${KERNEL_DEB:+"$KERNEL_DEB"}; do
-        dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C "$root"
+    (cd "$folder/packages" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "${TOOLS[@]}" "${needed[@]}")
+    for package in "$folder"/packages/*.deb; do
+        extract "$package"
     done
     rm -r "$folder/packages"
-    kmod_tool depmod -b "$root" "$(ls "$root/lib/modules")"
+}
+
+# Through an apt with sources and state of its own, so that the machine's learns nothing of another release.
+unpack_kernel() {
+    local apt=$folder/apt suite=${SUITES[$series]} package
+    rm -rf "$apt"
+    mkdir -p "$apt"/{lists/partial,none}
+    echo "deb [arch=amd64 target=Packages signed-by=$root/usr/share/keyrings/debian-archive-keyring.gpg] $MIRROR $suite main" \
+        >"$apt/sources.list"
+    cat >"$apt/apt.conf" <<END
+Dir::Etc { SourceList "$apt/sources.list"; SourceParts "$apt/none"; PreferencesParts "$apt/none"; };
+Dir::State { Lists "$apt/lists"; Status "/dev/null"; };
+Dir::Cache "$apt";
+APT::Default-Release "";
+APT::Sandbox::User "$(id -un)";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+END
+    apt-get -c "$apt/apt.conf" update -qq --error-on=any ||
+        fail "cannot read Debian $suite at $MIRROR; set DEBIAN_MIRROR to one that has it, as archive.debian.org has retired releases"
+    package=$(apt-cache -c "$apt/apt.conf" depends linux-image-amd64 | awk '$1 == "Depends:" && $2 ~ /^linux-image-/ { print $2 }')
+    [[ $package == "linux-image-$series."* ]] || fail "Debian $suite has the kernel '$package', which is not of the series $series"
+    (cd "$apt" && apt-get -c apt.conf download -qq "$package")
+    extract "$apt"/*.deb "${UNUSED_MODULES[@]/#/--exclude=kernel/}"
+    rm -r "$apt"
+    kmod_tool depmod -b "$root" "${package#linux-image-}"
+    echo "${package#linux-image-}" >"$root/release-$series"
 }
 
 kmod_tool() {
     (LD_LIBRARY_PATH=$root/usr/lib/x86_64-linux-gnu exec -a "$1" "$root/bin/kmod" "${@:2}")
 }
 
-make_initramfs() {
-    local tree=$folder/initramfs number=10
+make_boot_files() {
+    local boot=$folder/$series tree=$folder/initramfs number=10 release
+    release=$(<"$root/release-$series")
     rm -rf "$tree"
-    mkdir -p "$tree/modules"
+    mkdir -p "$tree/modules" "$boot"
     cp "$root/bin/busybox" "$tree"
     cp "$here/../tests/kernel/init.sh" "$tree/init"
-    kmod_tool modprobe -d "$root" -S "$(ls "$root/lib/modules")" --show-depends -a "${EARLY_MODULES[@]}" |
+    kmod_tool modprobe -d "$root" -S "$release" --show-depends -a "${EARLY_MODULES[@]}" |
         awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
-        while read -r module; do cp "$module" "$tree/modules/$((number++)).ko"; done
-    (cd "$tree" && find . | ./busybox cpio -o -H newc 2>/dev/null) >"$folder/initramfs.new"
-    mv "$folder/initramfs.new" "$folder/initramfs.cpio"
+        while read -r module; do
+            [[ $module == *.xz ]] && reader=xzcat || reader=cat
+            "$tree/busybox" $reader "$module" >"$tree/modules/$number.ko"
+            number=$((number + 1))
+        done
+    (cd "$tree" && find . | ./busybox cpio -o -H newc 2>/dev/null) >"$boot/initramfs.new"
+    mv "$boot/initramfs.new" "$boot/initramfs.cpio"
+    ln -sf "$root/boot/vmlinuz-$release" "$boot/vmlinuz"
     rm -r "$tree"
 }
 
 command -v apt-get >/dev/null && [[ $(dpkg --print-architecture) == amd64 ]] ||
     fail "the guest runs this machine's programs and Debian's packages; use Debian or Ubuntu on amd64"
-recipe="${TOOLS[*]} ${KERNEL_DEB:-}"
-if [[ $(cat "$folder/unpacked" 2>/dev/null) != "$recipe" ]]; then
-    unpack
-    echo "$recipe" >"$folder/unpacked"
+[[ -v SUITES[$series] ]] || fail "no Debian release is known for Linux $series; add it to SUITES in $0"
+if [[ $(cat "$root/tools" 2>/dev/null) != "${TOOLS[*]}" ]]; then
+    unpack_tools
+    echo "${TOOLS[*]}" >"$root/tools"
 fi
-make_initramfs
+[[ -f $root/release-$series ]] || unpack_kernel
+make_boot_files

@@ -1,4 +1,4 @@
-//! The edge path on a kernel with a stricter verifier and no tcx.
+//! The edge path on kernels with stricter verifiers, with tcx and without.
 
 use crate::support::*;
 
@@ -17,13 +17,17 @@ pub fn forwards_and_survives_a_restart(lab: &Lab<'_>) {
 
     drop(proxy);
     let proxy = ready();
-    assert_eq!(lab.node1.sh("tc filter show dev eth0 ingress | grep -c 'handle 0xfa1e'"), "1\n");
+    let filters = lab.node1.sh("tc filter show dev eth0 ingress");
+    // Linux 6.1 has no tcx, and does not tell whether a veth can send from XDP, so there clsact forwards all.
+    let is_old = read("/proc/sys/kernel/osrelease").starts_with("6.1.");
+    let forwarded = format!("fairlead_edge_packets_total{{outcome=\"{}\"", if is_old { "tc" } else { hook });
+    assert_eq!(filters.matches("handle 0xfa1e").count(), usize::from(is_old), "{filters}");
     // The errors that this draws are made from buffers with an unfinished checksum.
     let narrow = |it| format!("route add {} via {} mtu lock 1280\n", lab.b.addresses[it], lab.node2.addresses[it]);
     lab.node1.ip(&Family::ALL.map(narrow).concat());
     eventually("the narrow route is found", || {
         streams.iter().for_each(Stream::is_alive);
-        require(proxy.metrics().sum("fairlead_edge_packets_total{outcome=\"tc\"") > 200.0, "few packets so far")
+        require(proxy.metrics().sum(&forwarded) > 200.0, "few packets so far")
     });
     streams.into_iter().for_each(|stream| stream.echoes(1 << 20));
     proxy.counts("fairlead_edge_packets_total{outcome=\"too_big\"", 2.0);

@@ -1,23 +1,32 @@
-//! What must be seen on an older kernel, or needs a whole machine. scripts/test-kernel.sh runs it in a guest.
+//! What must be seen on other kernels, or needs a whole machine. scripts/test-kernel.sh runs it in a guest.
 
+mod conntrack_module;
 mod edge;
 mod ipvs;
 mod listings;
+mod lockdown;
 mod nfs;
+mod old_kernel;
 mod sctp;
 mod services;
 mod socket_path;
 mod support;
+mod user_namespace;
 
-use std::fs;
 use std::time::Instant;
 
-use lab::{ControlPlane, Lab, Mode, Subject, Wiring};
+use lab::{ControlPlane, Hook, Lab, Mode, Subject, Variant, Wiring};
 use libtest_mimic::{Arguments, ColorSetting, Trial};
 
-/// The security modules, of which a boot has one. AppArmor is Debian's default.
+use crate::support::read;
+
+/// A boot is named after its kernel's series and one of these. AppArmor is Debian's default security module.
 const APPARMOR: &str = "apparmor";
 const SELINUX: &str = "selinux";
+/// Lockdown can be raised, but never lowered again.
+const LOCKDOWN: &str = "lockdown";
+/// Without a lab, which would load modules and leave the first network namespace.
+const BARE: &str = "bare";
 
 type Story = (&'static str, fn(&Lab<'_>));
 
@@ -27,52 +36,110 @@ macro_rules! stories {
 
 fn main() {
     let mut arguments = Arguments::from_args();
-    let mut trials = trials();
+    let mut trials = Vec::from_iter([on_5_10(), on_6_1(), on_6_12()].into_iter().flat_map(|it| it.trials));
     if let Some(filters) = arguments.filter.take_if(|text| text.contains(',')) {
         trials.retain(|trial| filters.split(',').any(|filter| trial.name().contains(filter)));
     }
     if !arguments.list {
-        // These tests load modules and use the root cgroup, which no real machine should suffer.
-        if !read("/proc/cmdline").split_whitespace().any(|word| word == "fairlead.guest") {
-            eprintln!("these tests run only in their own guest; use make test-kernel");
-            std::process::exit(2);
-        }
-        lab::enter();
-        let modules = read("/sys/kernel/security/lsm");
-        println!("Linux {} with {modules}", read("/proc/sys/kernel/osrelease"));
-        trials.retain(|trial| modules.split(',').any(|module| trial.name().starts_with(module)));
-        assert!(!trials.is_empty(), "no test is for these security modules");
-        support::load_modules(&["br_netfilter"]);
+        let boot = enter_boot();
+        trials.retain(|trial| trial.name().starts_with(&format!("{boot}::")));
+        assert!(!trials.is_empty(), "no test is for the boot {boot}");
     }
     arguments.color.get_or_insert(ColorSetting::Never);
     arguments.test_threads = Some(1);
     libtest_mimic::run(&arguments, trials).exit();
 }
 
-fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
-    let mut add =
-        |module, subject, stories: &[Story]| trials.extend(stories.iter().map(|story| trial(module, subject, *story)));
+/// Checks that the machine is what its boot's name says, and returns that name.
+fn enter_boot() -> String {
+    let command_line = read("/proc/cmdline");
+    // These tests load modules, use the root cgroup and lock the kernel down, which no real machine should suffer.
+    let Some(boot) = command_line.split_whitespace().find_map(|word| word.strip_prefix("fairlead.guest=")) else {
+        eprintln!("these tests run only in their own guest; use make test-kernel");
+        std::process::exit(2);
+    };
+    let (series, state) = boot.split_once("::").expect("a boot's name has two parts");
+    if state != BARE {
+        lab::enter();
+        support::load_modules(&["br_netfilter"]);
+    }
+    let (release, modules) = (read("/proc/sys/kernel/osrelease"), read("/sys/kernel/security/lsm"));
+    println!("Linux {release} with {modules}");
+    assert!(release.starts_with(&format!("{series}.")) && (state == BARE || modules.contains(state)), "not {boot}");
+    boot.into()
+}
+
+fn on_5_10() -> Kernel {
+    let mut kernel = Kernel::new("5.10");
+    for mode in [Mode::Iptables(Variant::Nft), Mode::Iptables(Variant::Legacy), Mode::Nftables] {
+        kernel.add(APPARMOR, Subject::fairlead(mode), &stories![services::are_served_and_survive_a_restart]);
+    }
+    kernel.add(APPARMOR, Subject::fairlead(Mode::Userspace), &stories![old_kernel::the_relay_serves]);
+    kernel.add(APPARMOR, Subject::fairlead(Mode::Ebpf), &stories![old_kernel::what_it_lacks_is_named]);
+    kernel.add_bare("conntrack_module::is_loaded_by_asking", conntrack_module::is_loaded_by_asking);
+    kernel
+}
+
+fn on_6_1() -> Kernel {
+    let mut kernel = Kernel::new("6.1");
     for subject in Subject::FAIRLEAD.into_iter().filter(|subject| subject.mode != Mode::Userspace) {
-        add(APPARMOR, subject, &stories![services::are_served_and_survive_a_restart, sctp::associations_are_carried]);
+        kernel.add(
+            APPARMOR,
+            subject,
+            &stories![services::are_served_and_survive_a_restart, sctp::associations_are_carried],
+        );
     }
     let [nftables, ebpf] = [Mode::Nftables, Mode::Ebpf].map(Subject::fairlead);
-    add(APPARMOR, nftables, &stories![ipvs::is_taken_over]);
-    add(APPARMOR, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook, nfs::a_mount_is_left_to_the_tables]);
-    add(SELINUX, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
-    Subject::EDGE.into_iter().for_each(|it| add(APPARMOR, it, &stories![edge::forwards_and_survives_a_restart]));
-    trials
+    kernel.add(APPARMOR, nftables, &stories![ipvs::is_taken_over]);
+    kernel.add(
+        APPARMOR,
+        ebpf,
+        &stories![socket_path::is_taken_unless_the_pod_has_a_hook, nfs::a_mount_is_left_to_the_tables],
+    );
+    kernel.add(SELINUX, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
+    Subject::EDGE.into_iter().for_each(|it| kernel.add(APPARMOR, it, &stories![edge::forwards_and_survives_a_restart]));
+    kernel
 }
 
-fn trial(module: &str, subject: Subject, (name, story): Story) -> Trial {
-    Trial::test(format!("{module}::{subject}::{name}"), move || {
-        let start = Instant::now();
-        story(&Lab::new(&ControlPlane::without_api(), subject, Wiring::Bridge));
-        print!("{} s, ", start.elapsed().as_secs());
-        Ok(())
-    })
+fn on_6_12() -> Kernel {
+    let mut kernel = Kernel::new("6.12");
+    let [nftables, iptables, ebpf] = [Mode::Nftables, Mode::Iptables(Variant::Nft), Mode::Ebpf].map(Subject::fairlead);
+    kernel.add(APPARMOR, nftables, &stories![services::are_served_and_survive_a_restart, user_namespace::is_served]);
+    kernel.add(APPARMOR, iptables, &stories![services::are_served_and_survive_a_restart]);
+    kernel.add(APPARMOR, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
+    kernel.add(APPARMOR, Subject::edge(Hook::Xdp), &stories![edge::forwards_and_survives_a_restart]);
+    kernel.add(LOCKDOWN, ebpf, &stories![lockdown::is_named_and_services_are_served]);
+    kernel
 }
 
-fn read(path: &str) -> String {
-    fs::read_to_string(path).unwrap_or_else(|error| panic!("cannot read {path}: {error}")).trim().into()
+/// The tests of one series.
+struct Kernel {
+    series: &'static str,
+    trials: Vec<Trial>,
+}
+
+impl Kernel {
+    fn new(series: &'static str) -> Self {
+        Self { series, trials: Vec::new() }
+    }
+
+    fn add(&mut self, state: &str, subject: Subject, stories: &[Story]) {
+        for &(name, story) in stories {
+            let in_a_lab = move || story(&Lab::new(&ControlPlane::without_api(), subject, Wiring::Bridge));
+            self.push(&format!("{state}::{subject}::{name}"), in_a_lab);
+        }
+    }
+
+    fn add_bare(&mut self, name: &str, story: fn()) {
+        self.push(&format!("{BARE}::{name}"), story);
+    }
+
+    fn push(&mut self, name: &str, story: impl FnOnce() + Send + 'static) {
+        self.trials.push(Trial::test(format!("{}::{name}", self.series), move || {
+            let start = Instant::now();
+            story();
+            print!("{} s, ", start.elapsed().as_secs());
+            Ok(())
+        }));
+    }
 }

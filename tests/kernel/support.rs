@@ -20,12 +20,25 @@ pub fn publish(lab: &Lab<'_>, service: Service) -> Service {
 /// Starts the subject on node1, and waits for its first sync.
 #[track_caller]
 pub fn start<'a>(lab: &'a Lab<'_>, flags: &[&str]) -> Proxy<'a> {
+    spawn(lab, flags).synced(&Family::ALL)
+}
+
+pub fn spawn<'a>(lab: &'a Lab<'_>, flags: &[&str]) -> Proxy<'a> {
     let mut command = lab.subject.command(&lab.node1);
     command.arg("--manifests").arg(&lab.folder).arg(Lab::cluster_cidr_flag()).args(flags);
-    Proxy::spawn(&lab.node1, &mut command).synced(&Family::ALL)
+    Proxy::spawn(&lab.node1, &mut command)
 }
 
 pub fn load_modules(names: &[&str]) {
-    let status = Command::new(program("modprobe")).arg("--all").args(names).status().expect("modprobe starts");
-    assert!(status.success(), "cannot load {names:?}");
+    run("modprobe", &[&["--all"], names].concat());
+}
+
+#[track_caller]
+pub fn run(name: &str, arguments: &[&str]) {
+    let status = Command::new(program(name)).args(arguments).status().expect("the program starts");
+    assert!(status.success(), "{name} {arguments:?} failed");
+}
+
+pub fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_else(|error| panic!("cannot read {path}: {error}")).trim().into()
 }
