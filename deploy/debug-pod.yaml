@@ -87,6 +87,9 @@ spec:
       volumeMounts:
         - name: xtables-lock
           mountPath: /run/xtables.lock
+        # To remove what the ebpf mode has pinned. The runtimes' AppArmor profile forbids that under /sys.
+        - name: bpf
+          mountPath: /host/bpf
   volumes:
     # Every mode takes this lock, to remove an earlier proxy's iptables-legacy rules.
     - name: xtables-lock

@@ -105,6 +105,7 @@ spec:
             - --metrics-bind-address=127.0.0.1:10249
             - --healthz-bind-address=0.0.0.0:10256
             - --conntrack-max-per-core=32768
+            - --ebpf-pin-dir=/host/bpf/fairlead
           image: "registry.example/fairlead:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
@@ -132,6 +133,9 @@ spec:
           volumeMounts:
             - name: xtables-lock
               mountPath: /run/xtables.lock
+            # To remove what the ebpf mode has pinned. The runtimes' AppArmor profile forbids that under /sys.
+            - name: bpf
+              mountPath: /host/bpf
       containers:
         - name: fairlead
           command: [fairlead]
@@ -140,6 +144,7 @@ spec:
             - --metrics-bind-address=127.0.0.1:10249
             - --healthz-bind-address=0.0.0.0:10256
             - --conntrack-max-per-core=32768
+            - --ebpf-pin-dir=/host/bpf/fairlead
           image: "registry.example/fairlead:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
@@ -165,6 +170,9 @@ spec:
           volumeMounts:
             - name: xtables-lock
               mountPath: /run/xtables.lock
+            # To remove what the ebpf mode has pinned. The runtimes' AppArmor profile forbids that under /sys.
+            - name: bpf
+              mountPath: /host/bpf
           ports:
             - name: metrics
               containerPort: 10249
@@ -190,3 +198,7 @@ spec:
           hostPath:
             path: /run/xtables.lock
             type: FileOrCreate
+        - name: bpf
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory

@@ -31,7 +31,8 @@ clusterCIDR: ""
 portRange: ""
 
 ebpf:
-  # Where the nodes mount cgroup v2 and the BPF file system.
+  # Where the nodes mount cgroup v2 and the BPF file system. The other modes mount the second only to remove what the
+  # ebpf mode has pinned, and not at all if it is empty.
   cgroupRoot: /sys/fs/cgroup
   bpfRoot: /sys/fs/bpf
   # The devices on which the edge path forwards traffic from outside, and its hook: tc, clsact or xdp.

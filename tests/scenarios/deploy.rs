@@ -52,7 +52,8 @@ fn the_api_server_accepts_each_mode_and_the_canary(lab: &Lab<'_>) {
         let mut capabilities = texts(&pod["containers"][0]["securityContext"]["capabilities"]["add"]);
         assert_eq!(capabilities.any(|it| it == "SYS_ADMIN"), is_ebpf);
         let mounted = Vec::from_iter(list(&pod["volumes"]).map(|volume| &volume["hostPath"]["path"]));
-        assert_eq!(mounted, ["/run/xtables.lock", "/sys/fs/cgroup", "/sys/fs/bpf"][..if is_ebpf { 3 } else { 1 }]);
+        let wanted = ["/run/xtables.lock", "/sys/fs/cgroup", "/sys/fs/bpf"];
+        assert_eq!(mounted, Vec::from_iter(wanted.into_iter().filter(|it| is_ebpf || !it.ends_with("cgroup"))));
     }
 
     let canary = json!({

@@ -88,6 +88,8 @@ fn probe(lab: &Lab<'_>, pod: &Pod<'_>, name: &str, status: u16) {
 fn the_charts_pod_serves_with_capabilities_alone(lab: &Lab<'_>) {
     let chart = Installed::new(lab, render(lab, json!({"portRange": "20000-20100"})));
     let pod = chart.pod();
+    // As the ebpf mode leaves it.
+    lab.node1.sh("mkdir -p /sys/fs/bpf/fairlead/socket-1");
     let agent = pod.start();
     probe(lab, &pod, "readinessProbe", 200);
     probe(lab, &pod, "livenessProbe", 200);
@@ -98,7 +100,13 @@ fn the_charts_pod_serves_with_capabilities_alone(lab: &Lab<'_>) {
     if let Mode::Iptables(variant) = lab.subject.mode {
         lab.node1.sh(&format!("iptables-{} -t nat -S FL-SERVICES", variant.name()));
     }
-    assert_eq!(lab.node1.sh("ls /sys/fs/bpf").contains("fairlead"), lab.subject.mode == Mode::Ebpf);
+    eventually("only the ebpf mode has pins", || {
+        let pins = lab.node1.sh("find /sys/fs/bpf");
+        require(
+            if lab.subject.mode == Mode::Ebpf { pins.contains("getpeername4") } else { !pins.contains("fairlead") },
+            pins,
+        )
+    });
     stops_promptly(agent);
 }
 

@@ -102,6 +102,8 @@ securityContext:
 {{- with .Values.ebpf.edgeHook }}
 - --ebpf-edge-hook={{ . }}
 {{- end }}
+{{- else if .Values.ebpf.bpfRoot }}
+- --ebpf-pin-dir=/host/bpf/fairlead
 {{- end }}
 {{- range .Values.extraArgs }}
 - {{ quote . }}
@@ -124,6 +126,10 @@ volumeMounts:
     readOnly: true
   - name: bpf
     mountPath: /sys/fs/bpf
+  {{- else if .root.Values.ebpf.bpfRoot }}
+  # To remove what the ebpf mode has pinned. The runtimes' AppArmor profile forbids that under /sys.
+  - name: bpf
+    mountPath: /host/bpf
   {{- end }}
 {{- end }}
 
@@ -144,6 +150,8 @@ volumes:
     hostPath:
       path: {{ .root.Values.ebpf.cgroupRoot }}
       type: Directory
+  {{- end }}
+  {{- if or .bpf .root.Values.ebpf.bpfRoot }}
   - name: bpf
     hostPath:
       path: {{ .root.Values.ebpf.bpfRoot }}
