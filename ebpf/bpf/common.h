@@ -11,6 +11,10 @@
 // The kernel keeps some helpers for programs whose licence it knows to be compatible with its own.
 char LICENSE[] SEC("license") = "GPL and additional rights";
 
+// The verifier checks such a function once, however many paths lead to it. It takes any pointer to be possibly null.
+// Linux 6.1 lets no such pointer be a map's key or value, so those are copied to the stack first.
+#define CHECKED_ALONE __attribute__((noinline))
+
 // An IPv4 address is held in its mapped form, ::ffff:a.b.c.d.
 struct endpoint {
 	__be32 address[4];

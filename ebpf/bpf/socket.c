@@ -1,14 +1,24 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // The socket path: sends a TCP connect to a backend, or leaves it to the packet path. src/socket/layout.rs mirrors
 // the types.
-#include "namespace.h"
+#include "socket/routes.h"
 
 #define TCP 6
 #define ALLOW 1
 #define SLOTS 8
 
 // The loader has further reasons to pass, which it writes into an entry.
-enum outcome { TRANSLATED, OUTPUT_HOOK, ON_LOOPBACK, BOUND, KERNEL_SOCKET, UPDATE_UNDER_WAY, OUTCOMES = 16 };
+enum outcome {
+	TRANSLATED,
+	OUTPUT_HOOK,
+	ON_LOOPBACK,
+	BOUND,
+	KERNEL_SOCKET,
+	UPDATE_UNDER_WAY,
+	POD_ROUTES = 11,
+	LOCKDOWN,
+	OUTCOMES = 16,
+};
 
 // A frontend's first page has list 0 in its key. Its further pages have the list's number.
 struct page_key {
@@ -83,33 +93,37 @@ struct {
 	__uint(max_entries, 256 * 1024);
 } reports SEC(".maps");
 
-const volatile __u64 node_cookie;
-
-static __always_inline __u32 reason_to_pass(struct bpf_sock_addr *ctx, const struct endpoint *to, bool is_pod)
+static __always_inline __u32 reason_to_pass(struct bpf_sock_addr *ctx, const struct connect *it)
 {
+	const struct endpoint *to = &it->frontend;
 	struct sock *socket = kernel_socket_of(ctx->sk);
 
 	// A kernel client such as NFS would keep the backend's address, and dial that for ever.
 	if (!socket || BPF_CORE_READ_BITFIELD(socket, sk_kern_sock))
 		return KERNEL_SOCKET;
-	if (!is_pod)
+	// Only the self-test's frontend has no port, and its namespace has no route.
+	if (it->client == node_cookie || !to->port)
 		return TRANSLATED;
+	if (!may_read_kernel)
+		return LOCKDOWN;
 	struct net *net = socket->__sk_common.skc_net.net;
 	if (has_output_hook(net, is_ipv4(to)))
 		return OUTPUT_HOOK;
-	return is_on_loopback(net, to) ? ON_LOOPBACK : TRANSLATED;
+	if (is_on_loopback(net, to))
+		return ON_LOOPBACK;
+	return has_ordinary_routes(ctx, socket, it->client, to) ? TRANSLATED : POD_ROUTES;
 }
 
-static __always_inline __u32 pick(struct bpf_sock_addr *ctx, void *pages, struct page *first, struct connect *it, bool bound)
+static __always_inline __u32 pick(struct bpf_sock_addr *ctx, void *pages, const struct page_key *key, struct page *first,
+				  struct connect *it, bool bound)
 {
-	struct page_key key = { .frontend = it->frontend };
 	__u32 list = *(volatile __u32 *)&first->list;
 
 	it->client = bpf_get_netns_cookie(ctx);
 	bool is_pod = it->client != node_cookie;
 	__u32 outcome = is_pod ? first->for_pods : first->for_node;
 	if (outcome == TRANSLATED)
-		outcome = bound ? BOUND : reason_to_pass(ctx, &it->frontend, is_pod);
+		outcome = bound ? BOUND : reason_to_pass(ctx, it);
 	if (outcome != TRANSLATED)
 		return outcome;
 
@@ -127,7 +141,7 @@ static __always_inline __u32 pick(struct bpf_sock_addr *ctx, void *pages, struct
 	it->watched = first->watched;
 
 	// A hash map reuses a freed element at once. If the frontend still has this list, nothing read was freed.
-	first = bpf_map_lookup_elem(pages, &key);
+	first = bpf_map_lookup_elem(pages, key);
 	if (!first || first->list != list)
 		return UPDATE_UNDER_WAY;
 	struct connect *kept = bpf_sk_storage_get(&connects, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
@@ -151,7 +165,7 @@ static __always_inline bool translate(struct bpf_sock_addr *ctx, struct connect 
 	struct page *first = bpf_map_lookup_elem(pages, &key);
 	if (!first)
 		return false;
-	__u32 outcome = pick(ctx, pages, first, it, bound);
+	__u32 outcome = pick(ctx, pages, &key, first, it, bound);
 	bool translated = outcome == TRANSLATED;
 	__u64 *count = bpf_map_lookup_elem(&outcomes, &outcome);
 	if (count)

@@ -3,57 +3,16 @@
 mod charge;
 pub mod edge;
 mod endpoint;
+mod error;
 mod growing;
 pub mod socket;
 mod sys;
 pub mod traffic;
 
-use std::error::Error as Cause;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot {action}: {}{}", describe(&**source), cure(&**source))]
-    Kernel { action: &'static str, source: Box<dyn Cause + Send + Sync> },
-    #[error("this kernel has no BTF at /sys/kernel/btf/vmlinux; use one built with CONFIG_DEBUG_INFO_BTF")]
-    NoBtf,
-    #[error("{0:?} is not a cgroup v2 mount; mount the host's cgroup root there, or give its place")]
-    NotCgroup(PathBuf),
-    #[error("the cgroup at {0:?} has none below it, so it holds no pod; mount the host's cgroup root there")]
-    PrivateCgroup(PathBuf),
-    #[error("{0:?} is not in a BPF file system, so flows would end with the process; mount the host's /sys/fs/bpf")]
-    NotBpfFs(PathBuf),
-    #[error("the self-test failed: {0}")]
-    SelfTest(String),
-}
-
-impl Error {
-    fn during<E: Cause + Send + Sync + 'static>(action: &'static str) -> impl FnOnce(E) -> Self {
-        move |source| Self::Kernel { action, source: Box::new(source) }
-    }
-}
-
-fn causes<'a>(error: &'a (dyn Cause + 'static)) -> impl Iterator<Item = &'a (dyn Cause + 'static)> {
-    std::iter::successors(Some(error), |it| (*it).source())
-}
-
-fn describe(error: &(dyn Cause + 'static)) -> String {
-    // Of a verifier's log, only the end says what it refused.
-    let tail = |text: String| text[text.floor_char_boundary(text.len().saturating_sub(600))..].replace('\n', " ");
-    causes(error).map(|it| tail(it.to_string())).collect::<Vec<_>>().join(": ")
-}
-
-fn cure(error: &(dyn Cause + 'static)) -> &'static str {
-    match causes(error).find_map(|it| it.downcast_ref::<io::Error>()).map(io::Error::kind) {
-        Some(io::ErrorKind::PermissionDenied) => "; run with CAP_SYS_ADMIN and CAP_NET_ADMIN",
-        Some(io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
-            "; this needs Linux 5.15 or later (5.18 for XDP, and for the edge path on arm64) with CONFIG_CGROUP_BPF, \
-             not in confidentiality lockdown"
-        }
-        _ => "",
-    }
-}
+pub use self::error::Error;
 
 /// A program of an embedded object, whose names and types are fixed.
 fn program<'a, P>(object: &'a mut aya::Ebpf, name: &str) -> &'a mut P

@@ -17,14 +17,13 @@ scenarios! {
     a_connected_udp_socket_follows_its_service: except(is_not_ebpf, NOT_EBPF),
     no_connect_sees_a_half_written_list: except(is_not_ebpf, NOT_EBPF),
     maps_grow_while_connections_go_on: except(is_not_ebpf, NOT_EBPF),
-    a_connection_and_its_peer_name_outlive_the_agent: except(is_not_ebpf, NOT_EBPF),
     a_detached_link_and_an_altered_map_are_repaired: except(is_not_ebpf, NOT_EBPF),
     an_altered_map_is_repaired_while_services_come_and_go: except(is_not_ebpf, NOT_EBPF),
     a_mount_that_cannot_serve_is_named: except(is_not_ebpf, NOT_EBPF),
     replies_leave_by_the_uplink_that_a_cni_marked: not_relayed("relayed traffic is not forwarded").bridged(),
 }
 
-fn outcome(name: &str) -> String {
+pub fn outcome(name: &str) -> String {
     format!("fairlead_socket_connects_total{{outcome=\"{name}\"}}")
 }
 
@@ -42,11 +41,11 @@ fn is_counted(proxy: &Proxy<'_>, name: &str, backend: &Host, connect: impl Fn() 
 }
 
 #[track_caller]
-fn each_is_counted(proxy: &Proxy<'_>, name: &str, client: &Host, service: &Service, backend: &Host) {
+pub fn each_is_counted(proxy: &Proxy<'_>, name: &str, client: &Host, service: &Service, backend: &Host) {
     service.cluster().addresses.into_iter().for_each(|at| is_counted(proxy, name, backend, || client.probe(at, Tcp)));
 }
 
-fn peer(stream: &Stream) -> SocketAddr {
+pub fn peer(stream: &Stream) -> SocketAddr {
     stream.socket.peer_addr().unwrap().as_socket().unwrap()
 }
 
@@ -245,19 +244,6 @@ fn maps_grow_while_connections_go_on(lab: &Lab<'_>) {
         is_counted(&proxy, "translated", &lab.a, || lab.client.probe(address, Tcp));
     }
     idle.is_alive();
-}
-
-fn a_connection_and_its_peer_name_outlive_the_agent(lab: &Lab<'_>) {
-    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.b]));
-    let (proxy, address) = (lab.start(&[]), web.cluster().addresses[0]);
-    let stream = Stream::open(&lab.client, address);
-    drop(proxy);
-    lab.client.reaches(&web.cluster(), &[&lab.b]);
-    assert!(!flow_ids(&lab.node1, &web.cluster()).is_empty());
-    stream.is_alive();
-    let _proxy = lab.start(&[]);
-    stream.is_alive();
-    assert_eq!(peer(&stream), address);
 }
 
 fn a_detached_link_and_an_altered_map_are_repaired(lab: &Lab<'_>) {

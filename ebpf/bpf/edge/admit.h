@@ -144,6 +144,9 @@ static __always_inline __u32 pick(struct __sk_buff *skb, struct packet *it, stru
 		return NO_LEASE;
 	if (!count)
 		return NOT_OFFERED;
+	void *helped_doors = only_value(&helped);
+	if (helped_doors && bpf_map_lookup_elem(helped_doors, &key->door))
+		return CONNTRACK_HELPER;
 	if (it->piece != WHOLE || it->has_options || hops_left(it) <= 1)
 		return UNUSUAL_PACKET;
 	if (!admits(key->list, &it->tuple))

@@ -57,6 +57,8 @@ MAP(fragments, LRU_HASH, 0, 4096, struct tuple, struct first_fragment);
 
 GROWING(frontends, struct door, struct frontend);
 GROWING(slots, struct slot_key, struct slot);
+// The frontends whose flows may need a conntrack helper.
+GROWING(helped, struct door, __u8);
 MAP(sources, LPM_TRIE, BPF_F_NO_PREALLOC, 1 << 24, struct source_key, __u8);
 MAP(devices, HASH, BPF_F_NO_PREALLOC, 1024, __u32, struct device);
 MAP(lease, ARRAY, 0, 1, __u32, struct lease);

@@ -16,10 +16,6 @@
 // Leaves the packet to the device's next program, and then to the kernel.
 #define PASS TC_ACT_UNSPEC
 
-// The verifier checks such a function once, however many paths lead to it. It takes any pointer to be possibly null.
-// Linux 6.1 lets no such pointer be a map's key or value, so those are copied to the stack first.
-#define CHECKED_ALONE __attribute__((noinline))
-
 // Whether `*length` is from 1 to `most`, tested so that the verifier of Linux 6.1 learns both bounds.
 static __always_inline bool is_length(__u64 *length, __u64 most)
 {
@@ -173,6 +169,7 @@ enum counter {
 	OTHER_WAY_BACK,
 	NO_PORT,
 	TABLE_FULL,
+	CONNTRACK_HELPER,
 	// What became of a flow's packet.
 	FORWARDED_TC,
 	FORWARDED_XDP,

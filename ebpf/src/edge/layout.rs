@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use crate::endpoint::{Endpoint, mapped};
 
 /// The names of the counters for new flows, in the program's order. All but the first leave the flow to the kernel.
-pub const FLOW_OUTCOMES: [&str; 13] = [
+pub const FLOW_OUTCOMES: [&str; 14] = [
     "taken",
     "no_lease",
     "not_offered",
@@ -19,6 +19,7 @@ pub const FLOW_OUTCOMES: [&str; 13] = [
     "other_way_back",
     "no_port",
     "table_full",
+    "conntrack_helper",
 ];
 /// The counters for packets, which follow those.
 pub const PACKET_OUTCOMES: [&str; 8] =

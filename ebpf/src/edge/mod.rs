@@ -7,6 +7,7 @@ mod frontends;
 mod hooks;
 mod layout;
 
+use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -29,6 +30,8 @@ use crate::{Error, program};
 /// The folder of pins. Its number is the version of their layout.
 pub const PINS: &str = "edge-1";
 const RETIRE_PROGRAM: &str = "fairlead_retire";
+const NEEDS: &str =
+    "what the edge path's programs use: atomic operations, and pointers as arguments of functions (5.12)";
 const PINNED_MAPS: [&str; 3] = ["flows", "passed", "fragments"];
 
 /// For how long after a renewal new flows are taken.
@@ -91,6 +94,9 @@ pub struct EdgePath {
     pub flows: Flows,
     pub hooks: Hooks,
     devices: HashMap<MapData, u32, layout::Device>,
+    helped: Growing<Door, u8>,
+    /// What has been written to that.
+    helped_doors: HashSet<Door>,
     lease: Array<MapData, layout::Lease>,
     counters: PerCpuArray<MapData, u64>,
 }
@@ -101,7 +107,7 @@ pub fn check(settings: &Settings) -> Result<(), Error> {
     if !nearest.is_some_and(|it| it.filesystem_type() == BPF_FS_MAGIC) {
         return Err(Error::NotBpfFs(settings.pin_root.clone()));
     }
-    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false).map(drop)
+    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false).map(drop).map_err(|it| it.or_lack_of(NEEDS))
 }
 
 /// Detaches the programs of any layout, and forgets their flows.
@@ -150,6 +156,8 @@ impl EdgePath {
             frontends: Frontends::new(frontends, slots, typed(take("sources"))?),
             flows: Flows { flows: typed(take("flows"))?, passed: typed(take("passed"))?, retire },
             devices: typed(take("devices"))?,
+            helped: Growing::new(take("helped"))?,
+            helped_doors: HashSet::new(),
             lease: typed(take("lease"))?,
             counters: typed(take("counters"))?,
             hooks: Hooks::new(object, settings.hook, folder),
@@ -180,6 +188,20 @@ impl EdgePath {
             }
         }
         Ok(())
+    }
+
+    /// Leaves the new flows of exactly these frontends to the kernel, as they may need a conntrack helper.
+    pub fn set_helped(&mut self, doors: &HashSet<Door>) -> Result<(), Error> {
+        for door in Vec::from_iter(doors.difference(&self.helped_doors).copied()) {
+            self.helped.insert(&door, &0)?;
+            self.helped_doors.insert(door);
+        }
+        self.helped_doors.extract_if(|door| !doors.contains(door)).for_each(|door| self.helped.remove(&door));
+        Ok(())
+    }
+
+    pub fn is_helped(&self, door: Door) -> bool {
+        self.helped_doors.contains(&door)
     }
 
     /// The values for [`FLOW_OUTCOMES`], and then for [`PACKET_OUTCOMES`].

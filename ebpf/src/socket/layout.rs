@@ -13,16 +13,20 @@ pub enum Outcome {
     Bound,
     KernelSocket,
     UpdateUnderWay,
-    // The program only repeats the following from a frontend's entry.
+    // The program only repeats the following five from a frontend's entry.
     LocalAddress,
     Masquerade,
     Affinity,
     NoBackend,
     Scope,
+    // The program finds the next two itself.
+    PodRoutes,
+    Lockdown,
+    NodeRules,
 }
 
 impl Outcome {
-    pub const NAMES: [(Self, &'static str); 11] = [
+    pub const NAMES: [(Self, &'static str); 14] = [
         (Self::Translated, "translated"),
         (Self::OutputHook, "output_hook"),
         (Self::OnLoopback, "pod_loopback"),
@@ -34,6 +38,9 @@ impl Outcome {
         (Self::Affinity, "affinity"),
         (Self::NoBackend, "no_backend"),
         (Self::Scope, "scope"),
+        (Self::PodRoutes, "pod_routes"),
+        (Self::Lockdown, "lockdown"),
+        (Self::NodeRules, "node_rules"),
     ];
 }
 

@@ -1,8 +1,9 @@
 //! The socket path: cgroup hooks that send a TCP connect straight to a backend.
 //!
-//! Its links are not pinned, so it ends with the process that loaded it.
+//! It takes connects only while the process that loaded it runs. What answers `getpeername` is pinned.
 
 mod frontends;
+mod hooks;
 mod layout;
 mod self_test;
 
@@ -13,12 +14,12 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
 use aya::maps::{MapData, PerCpuArray, RingBuf};
-use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, Program, ProgramError};
+use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 pub use self::frontends::{Frontends, Offer};
+use self::hooks::Hooks;
 pub use self::layout::Outcome;
 use crate::growing::Growing;
 use crate::{Error, sys};
@@ -26,16 +27,12 @@ use crate::{Error, sys};
 /// The folder of pins. Its number is the version of their layout.
 pub const PINS: &str = "socket-1";
 
-/// Each program with the kernel's number for its hook. Connects come last, so that none is translated unobserved.
-const HOOKS: [(&str, u32); 5] =
-    [("getpeername4", 29), ("getpeername6", 30), ("watch_connects", 3), ("connect4", 10), ("connect6", 11)];
+const NEEDS: &str = "network namespace cookies (5.14), and what the socket path's hooks may read and call (5.15)";
 
 pub struct SocketPath {
     pub frontends: Frontends,
-    object: Ebpf,
-    cgroup: File,
-    /// Each with its hook's number and its program's id.
-    links: Vec<(FdLink, u32, u32)>,
+    hooks: Hooks,
+    is_locked_down: bool,
 }
 
 /// Counts connects by what became of them.
@@ -54,79 +51,87 @@ pub struct Report {
 }
 
 impl SocketPath {
-    /// Loads the programs and tests them, but leaves them detached.
+    /// Loads the programs and tests them, but translates nothing yet.
     ///
-    /// With `pin_root` in a BPF file system, sockets keep their dialled address for the next process to report.
+    /// With `pin_root` in a BPF file system, `getpeername` shows what a socket dialled for as long as the pins stay.
     pub fn load(cgroup_root: &Path, pin_root: Option<&Path>) -> Result<(Self, Outcomes, Reports), Error> {
+        let cookie = UnixDatagram::unbound().and_then(|socket| sys::namespace_cookie(socket.as_fd()));
+        let cookie = cookie.map_err(|it| Error::during("read the network namespace's cookie")(it).or_lack_of(NEEDS))?;
         let cgroup = open_cgroup(cgroup_root)?;
         if !Path::new("/sys/kernel/btf/vmlinux").exists() {
             return Err(Error::NoBtf);
         }
-        let cookie = UnixDatagram::unbound().and_then(|socket| sys::namespace_cookie(socket.as_fd()));
-        let cookie = cookie.map_err(Error::during("read the network namespace's cookie, which needs Linux 5.14"))?;
-        let mut loader = EbpfLoader::new();
-        loader.override_global("node_cookie", &cookie, true);
-        if let Some(folder) = pin_root.map(|root| root.join(PINS)).filter(|folder| crate::prepare_pin_folder(folder)) {
-            loader.map_pin_path("connects", folder.join("connects"));
-        }
-        let bytes = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/socket.o"));
-        let mut object = loader.load(bytes).map_err(Error::during("load the socket path"))?;
-        drop(loader);
-        for (_, program) in object.programs_mut() {
-            let loaded = match program {
-                Program::CgroupSockAddr(program) => program.load(),
-                Program::SockOps(program) => program.load(),
-                _ => Err(ProgramError::UnexpectedProgramType),
-            };
-            loaded.map_err(Error::during("load the socket path"))?;
-        }
+        let folder = pin_root.map(|root| root.join(PINS)).filter(|folder| crate::prepare_pin_folder(folder));
+        // A container seldom has the file that tells of lockdown, so the verifier is asked.
+        let loaded = load_programs(cookie, folder.as_deref(), true);
+        let is_locked_down = loaded.as_ref().is_err_and(Error::is_of_lockdown);
+        let loaded = if is_locked_down { load_programs(cookie, folder.as_deref(), false) } else { loaded };
+        let mut object = loaded.map_err(|it| it.or_lack_of(NEEDS))?;
 
         let mut take = |name| object.take_map(name).expect("the embedded object has it");
-        let frontends = Frontends::new(Growing::new(take("current_pages"))?);
+        let mut frontends = Frontends::new(Growing::new(take("current_pages"))?);
         let outcomes = Outcomes(take("outcomes").try_into().map_err(Error::during("open a BPF map"))?);
         let reports = Reports(take("reports").try_into().map_err(Error::during("open a BPF map"))?);
-        let mut path = Self { frontends, object, cgroup, links: Vec::new() };
-        path.attach()?;
-        self_test::run(&mut path.frontends)?;
-        path.detach();
+        let mut hooks = Hooks::new(object, cgroup);
+        hooks.attach()?;
+        self_test::run(&mut frontends)?;
+        hooks.detach();
+        // At once, since a release that pinned no link leaves its sockets' names unanswered.
+        if folder.is_some() {
+            hooks.folder = folder;
+            hooks.attach_lasting()?;
+        }
         sys::release_free_memory();
-        Ok((path, outcomes, reports))
+        Ok((Self { frontends, hooks, is_locked_down }, outcomes, reports))
     }
 
-    /// Returns whether any hook was missing.
+    /// Returns whether any hook or pin was missing.
     pub fn attach(&mut self) -> Result<bool, Error> {
-        if self.is_attached() {
-            return Ok(false);
-        }
-        self.detach();
-        for (name, hook) in HOOKS {
-            let program = self.object.program_mut(name).expect("the embedded object has it");
-            let link = program.info().and_then(|info| Ok((link(program, &self.cgroup)?, hook, info.id())));
-            self.links.push(link.map_err(Error::during("attach to the cgroup root"))?);
-        }
-        Ok(true)
+        if self.is_attached() { Ok(false) } else { self.hooks.attach().map(|()| true) }
     }
 
+    /// Translates no further connect.
     pub fn detach(&mut self) {
-        self.links.clear();
+        self.hooks.detach();
     }
 
     pub fn is_attached(&self) -> bool {
-        let holds =
-            |(_, hook, id): &_| sys::attached_programs(self.cgroup.as_fd(), *hook).is_ok_and(|it| it.contains(id));
-        self.links.len() == HOOKS.len() && self.links.iter().all(holds)
+        self.hooks.is_attached()
+    }
+
+    /// Whether `getpeername` will show what a socket dialled after this process has ended.
+    pub fn is_pinned(&self) -> bool {
+        self.hooks.folder.is_some()
+    }
+
+    /// Whether the kernel lets no program read a pod's routes, so that only the node's own sockets are translated.
+    pub fn is_locked_down(&self) -> bool {
+        self.is_locked_down
     }
 }
 
-fn link(program: &mut Program, cgroup: &File) -> Result<FdLink, ProgramError> {
-    // A link always shares its hook with others, and the kernel wants no flag to say so.
-    let mode = CgroupAttachMode::Single;
-    let link = match program {
-        Program::CgroupSockAddr(it) => it.attach(cgroup, mode).and_then(|id| it.take_link(id))?.try_into(),
-        Program::SockOps(it) => it.attach(cgroup, mode).and_then(|id| it.take_link(id))?.try_into(),
-        _ => return Err(ProgramError::UnexpectedProgramType),
-    };
-    link.map_err(|_| ProgramError::NotAttached)
+fn load_programs(node_cookie: u64, folder: Option<&Path>, may_read_kernel: bool) -> Result<Ebpf, Error> {
+    let (may_read_kernel, mut loader) = (u32::from(may_read_kernel), EbpfLoader::new());
+    loader.override_global("node_cookie", &node_cookie, true).override_global(
+        "may_read_kernel",
+        &may_read_kernel,
+        true,
+    );
+    if let Some(folder) = folder {
+        loader.map_pin_path(hooks::CONNECTS, folder.join(hooks::CONNECTS));
+    }
+    let bytes = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/socket.o"));
+    let mut object = loader.load(bytes).map_err(Error::during("load the socket path"))?;
+    drop(loader);
+    for (_, program) in object.programs_mut() {
+        let loaded = match program {
+            Program::CgroupSockAddr(program) => program.load(),
+            Program::SockOps(program) => program.load(),
+            _ => Err(ProgramError::UnexpectedProgramType),
+        };
+        loaded.map_err(Error::during("load the socket path"))?;
+    }
+    Ok(object)
 }
 
 /// Fails unless `root` is a cgroup v2 mount that can hold pods.

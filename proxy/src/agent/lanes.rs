@@ -5,12 +5,12 @@ use std::sync::Arc;
 use ebpf::socket::{Outcome, SocketPath};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Error, cannot};
 use crate::config::{Config, Mode};
 use crate::dataplane::ebpf::edge::{self, Edge, Keeper};
-use crate::dataplane::ebpf::{Ebpf, Scope, Terms, watchdog};
+use crate::dataplane::ebpf::{Ebpf, Scope, Terms, node_rules, watchdog};
 use crate::dataplane::iptables::{Commands, Drift, Iptables, Variant, accounting};
 use crate::dataplane::isolate::Isolating;
 use crate::dataplane::nftables::{Kernel, Nftables, Options};
@@ -30,7 +30,7 @@ pub struct Builder<'a> {
     sweeper: Sweeper,
     metrics: Arc<Metrics>,
     rules: Rules,
-    sockets: Option<Arc<Mutex<SocketPath>>>,
+    sockets: Option<(Arc<Mutex<SocketPath>>, node_rules::Followed)>,
     edge: Option<Arc<Keeper>>,
     relay: Option<Arc<Relay>>,
     /// Held ports may use an eighth of the descriptors in each family, and the relay five eighths.
@@ -54,13 +54,14 @@ impl<'a> Builder<'a> {
             Mode::Iptables => iptables(config, &metrics).await.map_err(dataplane::Error::from)?,
             _ => Rules::Nftables(Arc::new(Mutex::new(Kernel::open_monitored().map_err(dataplane::Error::from)?))),
         };
-        let has_sockets = config.mode == Mode::Ebpf && config.ebpf.scope != Scope::None;
-        let sockets = if has_sockets {
-            Some(sockets(config, &metrics, sink).await.map_err(dataplane::Error::from)?)
+        let has_bpf = config.mode == Mode::Ebpf && may_load_programs(config, &metrics);
+        let sockets = if has_bpf && config.ebpf.scope != Scope::None {
+            let path = sockets(config, &metrics, sink).await.map_err(dataplane::Error::from)?;
+            Some((path, node_rules::follow().await.map_err(cannot("follow the node's routing rules"))?))
         } else {
             None
         };
-        let edge = keeper(config, &metrics).await?;
+        let edge = if has_bpf { keeper(config, &metrics).await? } else { None };
         let eighth = node::raise_descriptor_limit() as usize / 8;
         let has_relay = config.mode == Mode::Userspace || relays_loopback(config);
         let relay = has_relay.then(|| relay(config, &metrics, 5 * eighth)).transpose()?;
@@ -108,13 +109,15 @@ impl<'a> Builder<'a> {
             Some(relay) => Box::new(Userspace::new(tables, relay, config.port_range)),
             None => Box::new(tables),
         };
-        if let Some(path) = &self.sockets {
+        if let Some((path, rules)) = &self.sockets {
             let terms = Terms {
                 scope: config.ebpf.scope,
                 counted: config.service_metrics,
                 local_addresses: Default::default(),
+                routing: Default::default(),
             };
-            dataplane = Box::new(Ebpf::new(dataplane, path.clone(), family, terms, self.metrics.clone()));
+            dataplane =
+                Box::new(Ebpf::new(dataplane, path.clone(), family, terms, rules.clone(), self.metrics.clone()));
         }
         if let Some(keeper) = &self.edge {
             dataplane = Box::new(Edge::new(dataplane, keeper.clone(), family));
@@ -150,6 +153,22 @@ async fn iptables(config: &Config, metrics: &Metrics) -> Result<Rules, dataplane
     Ok(Rules::Iptables(variant, Drift::new(variant)?))
 }
 
+fn withhold(metrics: &Metrics, reason: &'static str, message: &str) {
+    metrics.withheld.get_or_create(&[("reason", reason)]).set(1);
+    warn!("{message}");
+}
+
+/// The kernel asks for capabilities in the host's user namespace, so those held in another count for nothing.
+fn may_load_programs(config: &Config, metrics: &Metrics) -> bool {
+    let is_confined = node::in_user_namespace();
+    if is_confined && (config.ebpf.scope != Scope::None || config.ebpf.edge.is_some()) {
+        let message = "the kernel loads no BPF program from a user namespace, so the socket path and the edge path are off \
+                       and the nftables tables serve everything; use --proxy-mode=nftables here";
+        withhold(metrics, "user_namespace", message);
+    }
+    !is_confined
+}
+
 async fn sockets(
     config: &Config,
     metrics: &Metrics,
@@ -158,6 +177,16 @@ async fn sockets(
     // A mere check leaves no pin behind.
     let (root, pin_dir) = (config.ebpf.cgroup_root.clone(), sink.is_some().then(|| config.ebpf.pin_dir.clone()));
     let (path, outcomes, reports) = crate::off_thread(move || SocketPath::load(&root, pin_dir.as_deref())).await?;
+    if path.is_locked_down() && config.ebpf.scope == Scope::All {
+        let message = "kernel lockdown at the level confidentiality forbids reading a pod's routes, so the tables serve pods' \
+                       connects; boot with lockdown=integrity, or set --ebpf-socket-scope=node";
+        withhold(metrics, "lockdown", message);
+    }
+    if sink.is_some() && !path.is_pinned() {
+        let message = "--ebpf-pin-dir is not in a writable BPF file system, so getpeername will show the backends of open \
+                       connections once the agent ends; mount the host's /sys/fs/bpf";
+        withhold(metrics, "no_pins", message);
+    }
     metrics.on_scrape(move |metrics| {
         for (outcome, name) in Outcome::NAMES {
             metrics::set(&metrics.socket_connects.get_or_create(&[("outcome", name)]), outcomes.count(outcome));

@@ -86,7 +86,8 @@ fn rules(config: &Config, model: &Model, family: Family, ports: &[Arc<ServicePor
         Mode::Nftables => nftables::render(&host, ports, options),
         Mode::Ebpf => {
             let local_addresses = model.local_addresses().iter().copied().collect();
-            let terms = Terms { scope: config.ebpf.scope, counted: false, local_addresses };
+            let terms =
+                Terms { scope: config.ebpf.scope, counted: false, local_addresses, routing: Default::default() };
             let offers = ports.iter().filter_map(|port| terms.offer(port)).filter(|_| terms.scope != ebpf::Scope::None);
             let lines = offers.map(|(at, it)| {
                 format!("# socket path: {at} to {}: {}\n", table::list(it.backends), ebpf::describe(&it))

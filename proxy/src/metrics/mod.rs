@@ -125,6 +125,7 @@ metrics! {
     }
     Mode::Ebpf => {
         socket_connects: By<Counter>, "fairlead_socket_connects", "Connects to cluster IPs: translated at the socket, or why not";
+        withheld: By<Gauge>, "fairlead_shortcuts_withheld", "1 for each reason why the host withholds a part of the ebpf mode";
         edge_new_flows: By<Counter>, "fairlead_edge_new_flows", "New flows on edge devices: taken by the edge path, or why not";
         edge_packets: By<Counter>, "fairlead_edge_packets", "Packets of the edge path's flows, by what became of them";
         edge_flows: Gauge, "fairlead_edge_flows", "Flows that the edge path carries";

@@ -1,6 +1,7 @@
 //! The ebpf mode: the socket path, on top of the nftables tables that serve whatever it passes.
 
 pub mod edge;
+pub mod node_rules;
 pub mod watchdog;
 
 use std::collections::{HashMap, HashSet};
@@ -8,13 +9,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ebpf::socket::{Offer, Outcome, SocketPath};
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use self::node_rules::Followed;
 use super::survey::{Count, Fate};
 use super::{Account, Dataplane, Error, Reconciled};
 use crate::metrics::{self, Metrics};
-use crate::model::{Change, Family, FrontendKey, Host, Protocol, Route, ServicePort};
+use crate::model::{Change, Family, FrontendKey, Host, PodMatch, Protocol, Route, ServicePort};
 
 /// Whose sockets are translated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,23 +32,46 @@ pub struct Terms {
     pub scope: Scope,
     pub counted: bool,
     pub local_addresses: HashSet<IpAddr>,
+    pub routing: Routing,
+}
+
+/// What the node's routing rules mean for the socket path. The default is a node without any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Routing {
+    /// A nat rule may mark what leaves the pods' range, and it would not have seen a connection to a Service.
+    by_mark: bool,
+    /// The node's own connect gets its source from the address that it dials.
+    by_own_source: bool,
+    pods: Option<IpNet>,
+    /// The kernel lets no program read a pod's routes.
+    pods_are_unknown: bool,
+}
+
+impl Routing {
+    fn may_divert(&self, backends: &[SocketAddr]) -> bool {
+        self.by_mark && backends.iter().any(|it| self.pods.is_none_or(|range| !range.contains(&it.ip())))
+    }
 }
 
 impl Terms {
     /// Only a cluster IP's TCP port has an offer. A connected UDP socket would stick to a dead backend.
     pub fn offer<'a>(&self, port: &'a ServicePort) -> Option<(SocketAddr, Offer<'a>)> {
         let route = port.cluster_frontend()?.routes.pod;
-        let for_node = match route {
+        let backends = route.list().map_or(&[][..], |list| port.list(list));
+        let outcome = match route {
             _ if self.local_addresses.contains(&port.cluster_ip) => Outcome::LocalAddress,
             Route::Forward { .. } if port.affinity_seconds.is_some() => Outcome::Affinity,
             Route::Forward { masquerade: true, .. } => Outcome::Masquerade,
+            Route::Forward { .. } if self.routing.may_divert(backends) => Outcome::NodeRules,
             Route::Forward { .. } => Outcome::Translated,
             _ => Outcome::NoBackend,
         };
+        let unless = |is_so, reason| if is_so && outcome == Outcome::Translated { reason } else { outcome };
+        let for_pods = unless(self.routing.pods_are_unknown, Outcome::Lockdown);
         let offer = Offer {
-            backends: route.list().filter(|_| for_node == Outcome::Translated).map_or(&[], |list| port.list(list)),
-            for_pods: if self.scope == Scope::All { for_node } else { Outcome::Scope },
-            for_node,
+            backends: if outcome == Outcome::Translated { backends } else { &[] },
+            for_pods: if self.scope == Scope::All { for_pods } else { Outcome::Scope },
+            for_node: unless(self.routing.by_own_source, Outcome::NodeRules),
             watched: port.avoids_failing,
             counted: self.counted,
         };
@@ -61,7 +87,14 @@ fn frontend_of(port: &ServicePort) -> Option<SocketAddr> {
 pub fn describe(offer: &Offer<'_>) -> String {
     match (offer.for_node, offer.for_pods) {
         (Outcome::Translated, Outcome::Translated) => {
-            "translated at connect, without masquerade, for sockets on this node, unless bound, the kernel's or in a pod with an OUTPUT hook"
+            "translated at connect, without masquerade, for sockets on this node, unless bound, the kernel's or in a pod with an OUTPUT hook or unusual routes"
+        }
+        (Outcome::NodeRules, Outcome::Translated) => {
+            "translated at connect, without masquerade, for ordinary pods only, as a routing rule tests the node's own address"
+        }
+        (Outcome::NodeRules, _) => "passed, because the node's routing rules test a mark or its own address",
+        (Outcome::Translated, Outcome::Lockdown) => {
+            "translated at connect, without masquerade, for the node's own sockets only (lockdown=confidentiality)"
         }
         (Outcome::Translated, _) => "translated at connect, without masquerade, for the node's own sockets only (--ebpf-socket-scope)",
         (Outcome::LocalAddress, _) => "passed, because the address is local to the node",
@@ -78,6 +111,7 @@ pub struct Ebpf {
     path: Arc<Mutex<SocketPath>>,
     family: Family,
     terms: Terms,
+    rules: Followed,
     ports: HashMap<SocketAddr, Arc<ServicePort>>,
     was_tampered_with: bool,
     metrics: Arc<Metrics>,
@@ -88,10 +122,24 @@ impl Ebpf {
         beneath: Box<dyn Dataplane>,
         path: Arc<Mutex<SocketPath>>,
         family: Family,
-        terms: Terms,
+        mut terms: Terms,
+        rules: Followed,
         metrics: Arc<Metrics>,
     ) -> Self {
-        Self { beneath, path, family, terms, ports: HashMap::new(), was_tampered_with: false, metrics }
+        terms.routing.pods_are_unknown = path.lock().is_locked_down();
+        Self { beneath, path, family, terms, rules, ports: HashMap::new(), was_tampered_with: false, metrics }
+    }
+
+    /// A change of the node's rules is no damage, so it is written at once and is not a repair.
+    fn follow_rules(&mut self) {
+        let (rules, before) = (self.rules.lock()[self.family].clone(), self.terms.routing);
+        let mut own = self.terms.local_addresses.iter().filter(|address| !address.is_loopback());
+        self.terms.routing.by_own_source = own.any(|address| rules.test_source(*address));
+        self.terms.routing.by_mark = rules.test_marks;
+        if self.terms.routing != before {
+            // What fails here is left to the tables, and missed by the next check.
+            _ = self.write(self.ports.values());
+        }
     }
 
     /// A frontend that cannot be written is removed, so that the tables serve it. Returns whether any differed.
@@ -141,6 +189,8 @@ fn by_frontend<'a>(ports: impl Iterator<Item = &'a Arc<ServicePort>>) -> HashMap
 impl Dataplane for Ebpf {
     fn reconcile(&mut self, host: &Host, ports: &[Arc<ServicePort>]) -> Result<Reconciled, Error> {
         let mut reconciled = self.beneath.reconcile(host, ports)?;
+        self.follow_rules();
+        self.terms.routing.pods = if let Some(PodMatch::Source(range)) = host.pods { Some(range) } else { None };
         let before = std::mem::replace(&mut self.ports, by_frontend(ports.iter()));
         for frontend in before.keys().filter(|it| !self.ports.contains_key(it)).chain(self.ports.keys()) {
             self.note_ejections(before.get(frontend), self.ports.get(frontend));
@@ -171,6 +221,7 @@ impl Dataplane for Ebpf {
     }
 
     fn needs_reconcile(&mut self, thorough: bool) -> bool {
+        self.follow_rules();
         {
             let frontends = &mut self.path.lock().frontends;
             // One comparison covers both families.
@@ -190,6 +241,7 @@ impl Dataplane for Ebpf {
         let has_moved = |address| before.contains(&address) != self.terms.local_addresses.contains(&address);
         // What fails here is left to the tables, and missed by the next check.
         _ = self.write(self.ports.values().filter(|port| has_moved(port.cluster_ip)));
+        self.follow_rules();
     }
 
     fn account(&mut self, port: &ServicePort) -> Account {

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebpf::edge::{EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
+use ebpf::edge::{Door, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::devices::Link;
 use super::expiry::{self, CONNECT_PATIENCE, Timeouts};
+use super::helpers::{self, Finder, Helpers};
 use super::plan::Plan;
 use super::seed::Seed;
 use super::wiring::Wiring;
@@ -39,6 +40,8 @@ struct State {
     path: Option<EdgePath>,
     wiring: Wiring,
     families: PerFamily<FamilyState>,
+    /// `None` unless the program knows which frontends they concern, and then it takes no new flows.
+    helpers: Option<Helpers>,
     /// Until when each turn looks for flows whose backend is gone.
     sweeps_until: Option<Instant>,
 }
@@ -68,12 +71,29 @@ enum Failure {
     Ebpf(#[from] ebpf::Error),
     #[error(transparent)]
     Conntrack(#[from] conntrack::Error),
+    #[error(transparent)]
+    Helpers(#[from] helpers::Error),
 }
 
 impl State {
     fn renew(&mut self) -> Result<(), ebpf::Error> {
-        let seeded = Family::ALL.map(|family| matches!(self.families[family].seeding, Seeding::Done(_)));
-        self.path.as_mut().map_or(Ok(()), |path| path.renew(seeded))
+        let ready = Family::ALL.map(|family| self.is_ready(family));
+        self.path.as_mut().map_or(Ok(()), |path| path.renew(ready))
+    }
+
+    fn is_ready(&self, family: Family) -> bool {
+        self.helpers.is_some() && matches!(self.families[family].seeding, Seeding::Done(_))
+    }
+
+    /// Call after a change to the helpers or to a plan.
+    fn write_helped(&mut self) -> Result<(), ebpf::Error> {
+        let (Some(path), Some(helpers)) = (&mut self.path, &self.helpers) else { return Ok(()) };
+        let doors = |family| self.families[family].plan.as_ref().map(|plan| plan.helped_doors(family, helpers));
+        path.set_helped(&Family::ALL.into_iter().filter_map(doors).flatten().collect()).inspect_err(|_| {
+            // The next turn tries again.
+            self.helpers = None;
+            _ = self.renew();
+        })
     }
 
     fn has_seeding_due(&self) -> bool {
@@ -144,6 +164,7 @@ impl Keeper {
     pub(super) fn set_plan(&self, family: Family, plan: Plan) {
         let mut state = self.state.lock();
         state.families[family].plan = Some(plan);
+        _ = state.write_helped();
         state.start_sweep();
         self.changed.notify_one();
     }
@@ -163,6 +184,7 @@ impl Keeper {
             state.start_sweep();
             self.changed.notify_one();
         }
+        _ = state.write_helped();
     }
 
     /// Removes altered frontends, which both lanes must then write again.
@@ -177,7 +199,10 @@ impl Keeper {
         std::mem::take(&mut self.state.lock().families[family].is_damaged)
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub(super) fn describe(&self, door: Door) -> String {
+        if self.state.lock().path.as_ref().is_some_and(|path| path.is_helped(door)) {
+            return "passed, because a rule may give the Service a conntrack helper".into();
+        }
         let devices = Vec::from_iter(self.state.lock().wiring.in_use().map(|(name, hook)| format!("{name} ({hook})")));
         if devices.is_empty() {
             return "passed, because no named device is in use".into();
@@ -187,8 +212,15 @@ impl Keeper {
 
     fn run(&self) {
         let (mut state, mut next_walk, mut next_sweep) = (self.state.lock(), Instant::now(), Instant::now());
+        let (mut finder, mut next_look) = (Finder::default(), Instant::now());
         loop {
-            let mut result = self.check_devices(&mut state).and_then(|()| self.seed(&mut state));
+            let (start, mut looked) = (Instant::now(), Ok(()));
+            if start >= next_look || state.helpers.is_none() {
+                looked = Self::check_helpers(&mut state, &mut finder);
+                // A large raw table is read less often.
+                next_look = start + (start.elapsed() * 10).min(WALK_PERIOD);
+            }
+            let mut result = self.check_devices(&mut state).and_then(|()| self.seed(&mut state)).and(looked);
             let now = Instant::now();
             if now >= next_walk || (state.sweeps_until.is_some() && now >= next_sweep) {
                 state.sweeps_until.take_if(|until| *until <= now);
@@ -203,6 +235,23 @@ impl Keeper {
                 self.changed.wait_for(&mut state, TICK);
             }
         }
+    }
+
+    fn check_helpers(state: &mut MutexGuard<'_, State>, finder: &mut Finder) -> Result<(), Failure> {
+        let found = MutexGuard::unlocked(state, || finder.find());
+        let before = state.helpers.take();
+        let found = state.helpers.insert(found?);
+        if before.as_ref() == Some(found) {
+            return Ok(());
+        }
+        if found.has_unbounded_rule() {
+            warn!(
+                "a rule gives a conntrack helper without naming ports, so the edge path leaves its whole protocol to netfilter; name the ports in that rule"
+            );
+        } else if !found.is_empty() {
+            info!("rules give conntrack helpers, so the edge path leaves the Services on their ports to netfilter");
+        }
+        Ok(state.write_helped()?)
     }
 
     fn check_devices(&self, state: &mut State) -> Result<(), Failure> {
@@ -277,8 +326,7 @@ impl Keeper {
             metrics.edge_devices.get_or_create(&[("hook", hook)]).set(devices as i64);
         }
         for family in Family::ALL {
-            let is_ready = matches!(state.families[family].seeding, Seeding::Done(_));
-            metrics.edge_ready.get_or_create(&metrics::of(family)).set(is_ready.into());
+            metrics.edge_ready.get_or_create(&metrics::of(family)).set(state.is_ready(family).into());
         }
     }
 }

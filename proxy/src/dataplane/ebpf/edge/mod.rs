@@ -2,6 +2,7 @@
 
 mod devices;
 mod expiry;
+mod helpers;
 mod keeper;
 mod plan;
 mod ports;
@@ -175,7 +176,7 @@ impl Dataplane for Edge {
             let offered = self.offer(port, frontend).backends;
             account.map_differs |= slots.iter().map(|slot| slot.0).ne(offered.iter().map(|slot| slot.0));
             let account_of = match terms(port, frontend) {
-                Ok(_) => self.keeper.describe(),
+                Ok(_) => self.keeper.describe(door),
                 Err(reason) => format!("passed, because {reason}"),
             };
             account.shortcuts.push((frontend.key, format!("the edge path: {account_of}")));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ebpf::edge::Door;
 
+use super::helpers::Helpers;
 use crate::model::{
     Change, Family, Frontend, FrontendKey, FrontendKind, Host, List, Protocol, Route, Routes, ServicePort,
 };
@@ -56,6 +57,21 @@ impl Plan {
         old.iter().for_each(|(key, _)| drop(self.frontends.remove(key)));
         self.frontends.extend(changes.iter().flat_map(|change| &change.new).flat_map(by_key));
         old.iter().any(|(key, old)| self.frontends.get(key).is_none_or(|new| old.backends().any(|it| !new.keeps(it))))
+    }
+
+    /// Every frontend of each Service that has a port which may get a helper. A rule sees the frontend's port or the
+    /// backend's, by where it stands, and the flows that the helper expects may come to the Service's other ports.
+    pub fn helped_doors(&self, family: Family, helpers: &Helpers) -> Vec<Door> {
+        if helpers.is_empty() {
+            return Vec::new();
+        }
+        let is_helped = |(key, port): &(&FrontendKey, &Arc<ServicePort>)| {
+            let mut numbers = port.backends().map(|backend| backend.port()).chain([key.port]);
+            numbers.any(|number| helpers.may_help(family, key.protocol, number))
+        };
+        let services = HashSet::<_>::from_iter(self.frontends.iter().filter(is_helped).map(|(_, it)| &it.id.service));
+        let helped = self.frontends.iter().filter(|(_, port)| services.contains(&port.id.service));
+        helped.map(|(key, _)| door(family, *key)).collect()
     }
 
     pub fn port_at(&self, destination: SocketAddr, protocol: Protocol) -> Option<&Arc<ServicePort>> {
