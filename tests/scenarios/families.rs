@@ -57,13 +57,19 @@ fn a_node_with_ipv6_only(lab: &Lab<'_>) {
 }
 
 fn a_node_with_ipv6_disabled(lab: &Lab<'_>) {
+    // What an earlier proxy left in that family is no rival.
+    lab.node1.sh("ip6tables-nft -t nat -N KUBE-SERVICES; ip6tables-nft -t nat -A PREROUTING -j KUBE-SERVICES");
     lab.node1.sysctl("ipv6/conf/all/disable_ipv6", "1");
     let web = lab.apply(lab.service("web", Tcp).exposed().external_local().to(&[&lab.a]));
     let proxy = lab.spawn(&lab.node1, &[&Lab::cluster_cidr_flag()]).synced(&[V4]);
 
     web.frontends(&lab.node1).into_iter().for_each(|target| lab.outside.reaches(&target.only(V4), &[&lab.a]));
     lab.outside.gets_status((lab.node1.addresses[V4], 10256).into(), "/healthz", 200);
-    assert!(!lab.subject.is_fairlead() || !proxy.log().contains("IPv6"), "{}", proxy.log());
+    if lab.subject.is_fairlead() {
+        holds_for(std::time::Duration::from_millis(700), "the log is calm", || {
+            require(!["IPv6", "kube-proxy"].iter().any(|it| proxy.log().contains(it)), proxy.log())
+        });
+    }
 }
 
 fn one_familys_failure_spares_the_other(lab: &Lab<'_>) {

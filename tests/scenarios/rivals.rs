@@ -97,14 +97,18 @@ fn a_kube_proxy_that_stays_is_not_left_to_win(lab: &Lab<'_>) {
     proxy.logs("removed the rules of the proxy that ran before");
 }
 
-/// Fairlead ends at any moment of kube-proxy's start, and must not have put the gate back.
+/// Fairlead must not have put the gate back when it ends.
 fn a_roll_back_in_which_both_run_needs_no_step(lab: &Lab<'_>) {
-    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
-    let proxy = lab.start(&[]);
-    let _kube_proxy = start_latecomer(lab, Subject::kube_proxy(Mode::Iptables(Variant::Nft)));
-    lab.client.reaches(&web.cluster(), &[&lab.a]);
-    drop(proxy);
-    lab.client.reaches(&lab.apply_endpoints(web.to(&[&lab.b])).cluster(), &[&lab.b]);
+    let mut web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
+    for (mode, backend) in [(Mode::Iptables(Variant::Nft), &lab.b), (Mode::Nftables, &lab.a)] {
+        let proxy = lab.start(&[]);
+        lab.node1.gets_status(localhost(10256), "/readyz", 200);
+        let _kube_proxy = start_latecomer(lab, Subject::kube_proxy(mode));
+        lab.client.reaches(&web.cluster(), &[if mode == Mode::Nftables { &lab.b } else { &lab.a }]);
+        drop(proxy);
+        web = lab.apply_endpoints(web.to(&[backend]));
+        lab.client.reaches(&web.cluster(), &[backend]);
+    }
 }
 
 fn a_gate_that_is_removed_comes_back(lab: &Lab<'_>) {
@@ -122,6 +126,7 @@ fn a_gate_that_is_removed_comes_back(lab: &Lab<'_>) {
     });
     drop(proxy);
     lab.outside.reaches(&web.balancer(), &[&lab.a]);
+    assert!(all_rules(lab).contains("served-by-fairlead"));
 }
 
 fn rules_that_cannot_be_removed_are_a_reason_not_to_be_ready(lab: &Lab<'_>) {

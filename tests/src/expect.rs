@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use crate::{Family, Host, Outcome, Protocol, Target, eventually, require};
 
-/// The answers that are counted, so that a rule which misroutes one connection in a hundred shows.
+/// The answers that are counted. A rule that misroutes one connection in a hundred at random shows in two checks of
+/// three, and a scenario makes many.
 const COUNTED: usize = 100;
 /// Where a right answer could also be an old one, this many in a row show that the change has arrived. One unwanted
 /// backend among three passes for that once in ten million times.

@@ -98,6 +98,7 @@ struct Agent {
     role: watch::Sender<Role>,
     reporter: Reporter,
     sweeper: Sweeper,
+    families: Vec<Family>,
 }
 
 impl Agent {
@@ -151,13 +152,14 @@ impl Agent {
             sync_period: config.sync_period,
             min_sync_period: config.min_sync_period,
         };
+        let families = sync_loop.lanes.iter().map(|lane| lane.family).collect();
         let syncing = tokio::task::spawn_blocking(move || {
             sync_loop.run();
             shared.sweeper.finish();
         });
         let (inspector, surveyor) = (Inspector(inspector), builder.surveyor());
         let view = Arc::new(View { config: config.clone(), health, metrics, freshness, inspector, surveyor });
-        Ok((Self { view, role, reporter, sweeper }, syncing))
+        Ok((Self { view, role, reporter, sweeper, families }, syncing))
     }
 
     /// Waits for the node to be free, and then serves it. Returns only on a failure.
@@ -173,7 +175,9 @@ impl Agent {
             self.reporter.announce(true, "IPVSDeprecation", message.into());
         }
         let (view, sweeper, reporter) = (self.view.clone(), self.sweeper.clone(), self.reporter.clone());
-        tokio::spawn(handover::Sentry::run(handover::TakeOver { view, sweeper, reporter }));
+        let take_over = handover::TakeOver { view, sweeper, reporter, families: self.families.clone() };
+        take_over.note_leftovers().await;
+        tokio::spawn(handover::Sentry::run(take_over));
         tokio::select! {
             result = serve::admin::serve(lock, self.view.clone()) => result.map_err(cannot("serve the admin socket")),
             error = serve::run(self.view.clone()) => {

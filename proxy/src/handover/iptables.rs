@@ -65,7 +65,7 @@ pub async fn may_hold(commands: Commands, table: Table, whose: Whose) -> bool {
         let theirs = ["KUBE-SERVICES", "KUBE-FORWARD", "KUBE-PROXY-CANARY", "KUBE-PORTALS-HOST"]
             .map(|it| (whose.kube_proxy, it));
         for chain in names.into_iter().chain(theirs).filter_map(marker) {
-            if commands.has_chain(table.name(), chain).await {
+            if commands.list_unless_busy(table.name(), chain).await.is_none_or(|rules| !rules.is_empty()) {
                 return true;
             }
         }

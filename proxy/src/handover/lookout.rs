@@ -12,11 +12,13 @@ pub struct Sighting {
     /// Where kube-proxy has rules, if it has any.
     pub rules: Option<&'static str>,
     pub lacks_gate: PerFamily<bool>,
+    pub lacks_marker: bool,
 }
 
 pub struct Lookout {
     /// Closing a netfilter socket waits for the kernel, so this one stays.
     pub kernel: Option<Kernel>,
+    families: Vec<Family>,
     generation: Option<u32>,
     in_nftables: Sighting,
     legacy_hooks: PerFamily<Option<[u32; 5]>>,
@@ -24,9 +26,9 @@ pub struct Lookout {
 }
 
 impl Lookout {
-    pub fn new() -> Self {
+    pub fn new(families: Vec<Family>) -> Self {
         let (in_nftables, legacy_hooks, in_legacy) = Default::default();
-        Self { kernel: Kernel::open().ok(), generation: None, in_nftables, legacy_hooks, in_legacy }
+        Self { kernel: Kernel::open().ok(), families, generation: None, in_nftables, legacy_hooks, in_legacy }
     }
 
     /// Unless `afresh`, a place is searched only if something there has changed.
@@ -34,15 +36,20 @@ impl Lookout {
         if let Some(kernel) = &mut self.kernel {
             let generation = kernel.generation().ok();
             if std::mem::replace(&mut self.generation, generation) != generation || afresh {
-                self.in_nftables = search(kernel);
+                self.in_nftables = search(kernel, &self.families);
             }
         }
-        for family in Family::ALL {
+        for &family in &self.families {
             let commands = Commands { family, variant: Variant::Legacy };
             let hooks = commands.may_have("nat").then(|| hook_sizes(family)).flatten();
-            if std::mem::replace(&mut self.legacy_hooks[family], hooks) != hooks || afresh {
-                let rules = commands.list("nat", "PREROUTING").await.unwrap_or_default();
+            // A listing that fails, as it does while the lock is held, is made again at the next look.
+            if hooks.is_none() {
+                self.in_legacy[family] = false;
+            } else if (self.legacy_hooks[family] != hooks || afresh)
+                && let Some(rules) = commands.list_unless_busy("nat", "PREROUTING").await
+            {
                 self.in_legacy[family] = rules.lines().any(|rule| target_of(rule) == Some(SERVICES));
+                self.legacy_hooks[family] = hooks;
             }
         }
         let legacy = Family::ALL.iter().any(|family| self.in_legacy[*family]).then_some("iptables-legacy");
@@ -50,9 +57,9 @@ impl Lookout {
     }
 }
 
-fn search(kernel: &mut Kernel) -> Sighting {
+fn search(kernel: &mut Kernel, families: &[Family]) -> Sighting {
     let mut sighting = Sighting::default();
-    for family in Family::ALL {
+    for &family in families {
         let hooks = kernel.rules(family, "nat", Some("PREROUTING")).unwrap_or_default();
         if hooks.iter().any(|rule| rule.target.as_deref() == Some(SERVICES)) {
             sighting.rules = Some("iptables-nft");
@@ -60,7 +67,10 @@ fn search(kernel: &mut Kernel) -> Sighting {
             sighting.rules = Some("nftables");
         }
         // Without its table the gate has no use, and the repair of the table brings it back.
-        sighting.lacks_gate[family] = kernel.has_chain(family, "fairlead", "services") && !kernel.has_gate(family);
+        if kernel.has_chain(family, "fairlead", "services") {
+            sighting.lacks_gate[family] = !kernel.has_gate(family);
+            sighting.lacks_marker |= kernel.lacks_marker(family);
+        }
     }
     sighting
 }

@@ -30,11 +30,11 @@ pub struct Sentry {
 
 impl Sentry {
     pub async fn run(take_over: TakeOver) {
-        take_over.note_leftovers().await;
         let mut before = Before::now().await;
         take_over.take_all().await;
         let (calm_since, has_stand_in) = Default::default();
-        let mut sentry = Self { take_over, lookout: Lookout::new(), calm_since, has_stand_in };
+        let lookout = Lookout::new(take_over.families.clone());
+        let mut sentry = Self { take_over, lookout, calm_since, has_stand_in };
         let mut remembered = Instant::now();
         loop {
             tokio::time::sleep(TICK).await;
@@ -77,7 +77,7 @@ impl Sentry {
             return;
         };
         let mut failure = None;
-        for family in crate::node::families() {
+        for family in self.take_over.families.clone() {
             if let Err(error) = self.keep_gate(&mut kernel, family, sighting) {
                 failure = Some(format!(
                     "other programs' nat rules go before {family} Services, as the gate is missing: {error}"
@@ -89,6 +89,9 @@ impl Sentry {
     }
 
     fn keep_gate(&mut self, kernel: &mut Kernel, family: Family, sighting: &Sighting) -> Result<(), Error> {
+        if family == Family::V4 && sighting.lacks_marker && sighting.rules.is_none() {
+            kernel.ensure_marker(family)?;
+        }
         if !sighting.lacks_gate[family] && sighting.rules.is_none() {
             self.calm_since[family] = None;
             if self.has_stand_in[family] {

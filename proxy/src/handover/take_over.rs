@@ -10,11 +10,11 @@ use super::iptables::Removed;
 use super::{Error, close_loopback, find_rules, ipvs, is_route_localnet_on, remove_rules};
 use crate::config::Mode;
 use crate::dataplane::sweep::Sweeper;
+use crate::metrics;
 use crate::model::{Family, Host, NodePortAddresses};
 use crate::serve::View;
 use crate::serve::events::Reporter;
 use crate::serve::health::Obstacle;
-use crate::{metrics, node};
 
 const SYNC_POLL: Duration = Duration::from_millis(20);
 
@@ -22,11 +22,13 @@ pub struct TakeOver {
     pub view: Arc<View>,
     pub sweeper: Sweeper,
     pub reporter: Reporter,
+    /// Those that have a lane.
+    pub families: Vec<Family>,
 }
 
 impl TakeOver {
     /// Until they are removed, the rules that a start finds keep the agent from being ready.
-    pub(super) async fn note_leftovers(&self) {
+    pub async fn note_leftovers(&self) {
         let [theirs, ours] = find_rules().await;
         let others = theirs.into_iter().chain(ours.into_iter().filter(|place| *place != self.view.surveyor));
         let place = others.map(|it| it.name()).chain(ipvs::has_ipvs().then(|| "IPVS".into())).next();
@@ -37,7 +39,7 @@ impl TakeOver {
 
     /// A family that never syncs keeps the old rules.
     pub(super) async fn take_all(&self) {
-        let (mut retry, mut waiting, mut had_ipvs) = (SYNC_POLL, node::families(), false);
+        let (mut retry, mut waiting, mut had_ipvs) = (SYNC_POLL, self.families.clone(), false);
         while !waiting.is_empty() {
             tokio::time::sleep(retry).await;
             for family in Vec::from_iter(waiting.iter().copied().filter(|family| self.view.health.has_synced(*family)))

@@ -93,6 +93,15 @@ impl Commands {
         if self.may_have(table) { self.try_list(table, chain).await.ok() } else { None }
     }
 
+    /// Empty if there is no such chain, and `None` if that cannot be told now, as another program holds the lock.
+    pub async fn list_unless_busy(self, table: &str, chain: &str) -> Option<String> {
+        match if self.may_have(table) { self.try_list(table, chain).await } else { Ok(String::new()) } {
+            Err(Error::Failed { message, .. }) if message.contains("holding the xtables lock") => None,
+            Err(Error::TimedOut { .. }) => None,
+            listing => Some(listing.unwrap_or_default()),
+        }
+    }
+
     pub(super) async fn try_list(self, table: &str, chain: &str) -> Result<String, Error> {
         self.run("", &[LOCK_WAIT, "--table", table, "--list-rules", chain], "").await.map(|(_, text)| text)
     }

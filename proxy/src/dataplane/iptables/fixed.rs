@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::accounting::{self, INVALID_DROPS, LOCALHOST_NODE_PORTS};
 use super::chain::{Chain, Table};
-use super::hooks::{ACCEPTS, FORWARD_REFUSALS};
+use super::hooks::{ACCEPTS, REFUSE};
 use super::tree::Tree;
 use crate::model::{Family, Host, NodePortAddresses, PodMatch, Protocol};
 
@@ -137,7 +137,11 @@ impl std::fmt::Display for Printed {
 }
 
 fn filter(host: &Host, guards: Guards) -> Vec<Chain> {
-    let refuse = ["-m conntrack --ctstate DNAT -j RETURN".into(), format!("-j {}", Tree::address_root(REFUSALS))];
+    let refuse = [
+        "-m conntrack ! --ctstate NEW -j RETURN".into(),
+        "-m conntrack --ctstate DNAT -j RETURN".into(),
+        format!("-j {}", Tree::address_root(REFUSALS)),
+    ];
     let new = || "-m conntrack --ctstate NEW -j FL-REFUSE".to_owned();
     let health_checks = format!("-p tcp -j {}", Tree::port_root(HEALTH_CHECKS, Protocol::Tcp));
     let counted = if guards.accounting { accounting::test(INVALID_DROPS) + " " } else { String::new() };
@@ -151,12 +155,11 @@ fn filter(host: &Host, guards: Guards) -> Vec<Chain> {
     ];
     vec![
         Chain::new("FL-HAIRPIN", hairpin(host.family, "ACCEPT")),
-        Chain::new("FL-REFUSE", refuse.into_iter().chain(by_protocol(REFUSALS, " -m addrtype --dst-type LOCAL"))),
+        Chain::new(REFUSE, refuse.into_iter().chain(by_protocol(REFUSALS, " -m addrtype --dst-type LOCAL"))),
         Chain::new(
             "FL-INPUT",
             guards.loopback.then(|| LOOPBACK_GUARD.into()).into_iter().chain([new(), health_checks]),
         ),
-        Chain::new(FORWARD_REFUSALS, [new()]),
         Chain::new(ACCEPTS, invalid.into_iter().chain(accepts)),
         Chain::new("FL-OUTPUT", [new()]),
     ]

@@ -19,13 +19,13 @@ pub struct Hook {
 const REFUSALS: &[&str] = &["KUBE-PROXY-FIREWALL", "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-FORWARD", ACCEPTS];
 /// The one chain whose verdicts could let pass what a policy blocks.
 pub const ACCEPTS: &str = "FL-FORWARD";
-pub const FORWARD_REFUSALS: &str = "FL-FORWARD-REFUSE";
+pub const REFUSE: &str = "FL-REFUSE";
 
 /// Within the nat table, masquerading is in place before anything asks for it.
 pub static HOOKS: [Hook; 7] = [
     Hook { table: Table::Nat, chain: "POSTROUTING", target: "FL-POSTROUTING", replaces: &["KUBE-POSTROUTING"] },
     Hook { table: Table::Filter, chain: "INPUT", target: "FL-INPUT", replaces: &["KUBE-NODEPORTS", "KUBE-NODE-PORT"] },
-    Hook { table: Table::Filter, chain: "FORWARD", target: FORWARD_REFUSALS, replaces: REFUSALS },
+    Hook { table: Table::Filter, chain: "FORWARD", target: REFUSE, replaces: REFUSALS },
     Hook { table: Table::Filter, chain: "FORWARD", target: ACCEPTS, replaces: &["KUBE-FORWARD"] },
     Hook { table: Table::Filter, chain: "OUTPUT", target: "FL-OUTPUT", replaces: REFUSALS },
     Hook { table: Table::Nat, chain: "PREROUTING", target: "FL-SERVICES", replaces: &["KUBE-SERVICES"] },
@@ -70,7 +70,7 @@ impl Places {
             return index;
         }
         let ahead = sides.into_iter().flat_map(|[ahead, _]| ahead).filter_map(find);
-        let refusals = find(&format!("-j {FORWARD_REFUSALS}")).filter(|_| hook.target == ACCEPTS);
+        let refusals = find(&format!("-j {REFUSE}")).filter(|_| hook.target == ACCEPTS);
         let first = ahead.chain(refusals).max().map_or(0, |last| last + 1);
         if hook.target == ACCEPTS && others_were_first {
             let was_behind = |rule| sides.is_some_and(|[_, behind]| behind.contains(rule));
@@ -94,7 +94,7 @@ mod tests {
                 now.insert(places.index(hook, &now, others_were_first), hook.rule());
             }
         }
-        now.join(" ").replace("-j ", "").replace(FORWARD_REFUSALS, "refuse").replace(ACCEPTS, "accept")
+        now.join(" ").replace("-j ", "").replace(REFUSE, "refuse").replace(ACCEPTS, "accept")
     }
 
     #[test]
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_repair_keeps_the_place() {
-        let seen = "policy FL-FORWARD-REFUSE FL-FORWARD DROP";
+        let seen = "policy FL-REFUSE FL-FORWARD DROP";
         assert_eq!(forward(seen, "policy DROP", false), "policy refuse accept DROP");
         assert_eq!(forward(seen, "DROP", false), "refuse accept DROP");
         assert_eq!(forward(seen, "policy new DROP", false), "policy refuse accept new DROP");

@@ -11,7 +11,7 @@ use super::rules::is_ours;
 use super::{Commands, Error, Variant};
 use crate::dataplane::nftables::{self, ForeignRule, Kernel};
 
-fn text_of(rule: &ForeignRule) -> String {
+pub(super) fn text_of(rule: &ForeignRule) -> String {
     let digest = rule.digest.map(|digest| format!("--digest {digest:x}"));
     Vec::from_iter(digest.into_iter().chain(rule.target.iter().map(|it| format!("-j {it}")))).join(" ")
 }

@@ -31,7 +31,7 @@ pub use self::fixed::{LOOPBACK_GUARD, PORTMAP_MARK};
 use self::footprint::entries_of_chain;
 pub use self::footprint::hook_sizes;
 pub use self::hooks::BUILT_IN;
-use self::hooks::{ACCEPTS, Places};
+use self::hooks::{ACCEPTS, Places, REFUSE};
 use self::placing::with_hooks;
 use self::saved::Saved;
 pub use self::saved::target_of;
@@ -82,6 +82,8 @@ pub struct Iptables {
     host: Option<Host>,
     trees: Trees,
     places: Places,
+    /// For reading built-in chains in the nft variant. Closing a netfilter socket waits for the kernel.
+    kernel: Option<super::nftables::Kernel>,
     /// Whether another proxy served the node at the start, with no accepts in this filter table.
     follows_another_kind: Option<bool>,
     /// For each table, the digest of each chain that is in the kernel.
@@ -125,6 +127,7 @@ impl Iptables {
             host: None,
             trees: Trees::new(commands.family, &[]),
             places: Places::default(),
+            kernel: None,
             follows_another_kind: None,
             written: Default::default(),
             rules_written: [0; 2],
@@ -215,9 +218,10 @@ impl Iptables {
     fn mend(&mut self, table: Table, chains: Vec<Chain>, saved: &Saved) -> Result<bool, Error> {
         let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
         let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
-        // If the chain is whole, its hook was picked out, and not lost in a reload after which kube-proxy would go first.
-        let is_whole = self.written[table as usize].get(ACCEPTS).is_some_and(|digest| digest.rules > 0);
-        let others_were_first = is_whole || self.follows_another_kind == Some(true);
+        // Beside its neighbour, a missing hook was picked out, and not lost in a reload after which kube-proxy would
+        // go first.
+        let was_picked_out = saved.built_in("FORWARD").contains(&format!("-j {REFUSE}"));
+        let others_were_first = was_picked_out || self.follows_another_kind == Some(true);
         let (mut scripts, mut effect) = self.differences(table, chains, unused);
         let last = scripts.pop();
         self.run(&scripts, effect)?;

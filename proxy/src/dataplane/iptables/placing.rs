@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::chain::Table;
 use super::drift::Effect;
 use super::hooks::{self, Hook};
+use super::listing::text_of;
 use super::saved::Saved;
 use super::{Commands, Error, Iptables, Variant};
 use crate::dataplane::nftables::Kernel;
@@ -38,11 +39,13 @@ impl Iptables {
         hooks::of(table).for_each(|hook| self.places.learn(hook, saved.built_in(hook.chain)));
     }
 
-    /// After another program has changed a built-in chain. A chain that cannot be read keeps its last places.
+    /// After another program has changed a built-in chain of the nft variant. A chain that cannot be read keeps its last places.
     pub(super) fn learn_places_afresh(&mut self) {
+        self.kernel = self.kernel.take().or_else(|| Kernel::open().ok());
+        let Some(kernel) = &mut self.kernel else { return };
         for hook in &hooks::HOOKS {
-            if let Ok(rules) = self.runtime.block_on(self.commands.built_in(hook.table, hook.chain)) {
-                self.places.learn(hook, &rules);
+            if let Ok(rules) = kernel.rules(self.commands.family, hook.table.name(), Some(hook.chain)) {
+                self.places.learn(hook, &Vec::from_iter(rules.iter().map(text_of)));
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Fairlead's table translates at two priorities, one on each side of everybody else's -100. The earlier hook acts only
 //! on a packet that carries a token, which the gate puts on. The gate lies in kube-proxy's own table, under names
-//! that kube-proxy takes for stale chains of its own, so its start removes the gate in every mode.
+//! that kube-proxy takes for stale chains of its own, so from 1.29 on its start removes the gate.
 
 use super::batch::Batch;
 use super::syntax::Statement::{ClearPriority, PriorityIs, SetPriority};
@@ -18,7 +18,7 @@ const PRIORITY: i32 = -102;
 const NAMES: [(&str, HookPoint); 2] =
     [("fairlead/gate-prerouting", HookPoint::Prerouting), ("fairlead/gate-output", HookPoint::Output)];
 /// Calico's `nftablesMode: Auto` takes any chain in kube-proxy's IPv4 table to mean that Services use nftables.
-const MARKER: &str = "served-by-fairlead";
+pub(super) const MARKER: &str = "served-by-fairlead";
 const STAND_IN: &str = "fairlead-gate";
 
 pub(super) fn chains() -> [Chain; 2] {
@@ -39,7 +39,12 @@ pub(super) fn is_ours(chain: &str) -> bool {
 pub(super) fn add_to(batch: &mut Batch) {
     batch.add_table();
     chains().iter().for_each(|chain| batch.add_chain(chain));
+    add_marker_to(batch);
+}
+
+pub(super) fn add_marker_to(batch: &mut Batch) {
     if batch.family == Family::V4 {
+        batch.add_table();
         batch.add_chain(&Chain::plain(MARKER, Vec::new()));
     }
 }
@@ -65,11 +70,21 @@ impl Kernel {
 
     pub fn remove_gate(&mut self, family: Family) -> Result<(), Error> {
         let mut batch = Batch::new(family, KUBE_PROXY);
-        for name in NAMES.map(|(name, _)| name).into_iter().chain([MARKER]) {
+        for name in NAMES.map(|(name, _)| name) {
             if self.has_chain(family, KUBE_PROXY, name) {
                 batch.delete_chain(name);
             }
         }
+        self.commit(batch).map(drop)
+    }
+
+    pub fn lacks_marker(&mut self, family: Family) -> bool {
+        family == Family::V4 && !self.has_chain(family, KUBE_PROXY, MARKER)
+    }
+
+    pub fn ensure_marker(&mut self, family: Family) -> Result<(), Error> {
+        let mut batch = Batch::new(family, KUBE_PROXY);
+        add_marker_to(&mut batch);
         self.commit(batch).map(drop)
     }
 

@@ -103,7 +103,14 @@ impl Kernel {
         if bytes.len() <= room {
             return self.transact(family, &bytes, &parts);
         }
-        split::transactions(&bytes, room).iter().try_for_each(|piece| self.transact(family, piece, &parts))
+        split::transactions(&bytes, &parts, room).iter().try_for_each(|piece| self.transact(family, piece, &parts))
+    }
+
+    /// Returns false, and writes nothing, if the batch is too long to be one transaction.
+    pub(super) fn commit_whole(&mut self, batch: Batch) -> Result<bool, Error> {
+        let encoded = batch.finish();
+        let fits = encoded.bytes.len() <= self.socket.room_for(encoded.bytes.len())?;
+        if fits { self.submit(encoded).map(|()| true) } else { Ok(false) }
     }
 
     fn transact(&mut self, family: Family, bytes: &[u8], parts: &[Part]) -> Result<(), Error> {

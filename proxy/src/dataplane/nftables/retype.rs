@@ -38,7 +38,11 @@ impl Nftables {
             for &set in sets.iter().filter(|set| set.is_dynamic()) {
                 kernel.elements(self.family, set, |element, _| batch.add(&element))?;
             }
-            wrote |= kernel.commit(batch)?;
+            let is_done = kernel.commit_whole(batch)?;
+            if !is_done {
+                tracing::warn!(family = %self.family, "an old nft cannot list the table; raise net.core.wmem_max and restart");
+            }
+            wrote |= is_done;
         }
         Ok(wrote)
     }

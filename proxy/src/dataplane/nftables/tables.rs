@@ -18,6 +18,9 @@ impl Kernel {
         let (mut own, mut shared) = (Batch::new(family, TABLE), Batch::new(family, KUBE_PROXY));
         if self.has_kube_proxy_rules(family)? {
             self.remove_gate(family)?;
+            if self.has_chain(family, KUBE_PROXY, gate::MARKER) {
+                shared.delete_chain(gate::MARKER);
+            }
         } else if self.is_awake(family, KUBE_PROXY) {
             shared.delete_table();
         }
@@ -37,6 +40,8 @@ impl Kernel {
         batch.delete_table();
         if self.has_gate(family) {
             gate::add_to(&mut batch);
+        } else if self.has_chain(family, TABLE, "services") {
+            gate::add_marker_to(&mut batch);
         }
         self.commit(batch)
     }

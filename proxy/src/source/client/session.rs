@@ -78,7 +78,9 @@ impl Session {
 
         let (route, mut headers) = (&self.transport.route, self.profile.impersonation.clone());
         let issued = self.issued.as_ref().and_then(|issued| issued.authorization.as_ref());
-        if let Some(value) = issued.or(self.token.as_ref()).or(self.profile.authorization.as_ref()) {
+        let authorization = issued.or(self.token.as_ref()).or(self.profile.authorization.as_ref());
+        // A proxy that forwards plain HTTP could read it.
+        if let Some(value) = authorization.filter(|_| route.forwarder().is_none()) {
             headers.insert(header::AUTHORIZATION, value.clone());
         }
         if let Some((user, password)) = route.forwarder().and_then(|proxy| proxy.login.as_ref()) {
