@@ -8,6 +8,12 @@ scenarios! {
     each_fault_of_the_node_is_found: own_feature().in_one_mode().bridged(),
     another_proxy_is_found: own_feature().in_one_mode(),
     an_api_server_that_is_away_or_refuses_is_found: own_feature().in_one_mode(),
+    a_nat_rule_that_goes_first_is_found: own_feature().except(has_edge, SAME_WITH_EDGE),
+    a_firewall_is_judged_by_what_it_does: own_feature().bridged().except(has_edge, SAME_WITH_EDGE),
+    a_policy_behind_the_accept_rules_is_found: own_feature().iptables_only(),
+    a_rule_that_the_edge_path_passes_by_is_found: at_one_hook().bridged(),
+    another_user_of_the_masquerade_bit_is_found: own_feature().in_one_mode(),
+    a_network_that_translates_services_is_found: own_feature().in_one_mode(),
 }
 
 /// The exit status, and a line for each finding that is not "ok".
@@ -23,11 +29,16 @@ fn doctor(lab: &Lab<'_>, flags: &[&str]) -> (i32, Vec<String>) {
 }
 
 #[track_caller]
-fn finds(lab: &Lab<'_>, flags: &[&str], status: i32, wanted: &[(&str, &str)]) {
+pub fn finds(lab: &Lab<'_>, flags: &[&str], status: i32, wanted: &[(&str, &str)]) {
     let found = doctor(lab, flags);
     let is_there =
         |(start, text): &(&str, &str)| found.1.iter().any(|line| line.starts_with(start) && line.contains(text));
     assert!(found.0 == status && wanted.iter().all(is_there), "{found:#?}");
+}
+
+#[track_caller]
+pub fn finds_nothing(lab: &Lab<'_>) {
+    assert_eq!(doctor(lab, &[]), (0, vec![]));
 }
 
 fn a_sound_node_has_no_finding(lab: &Lab<'_>) {
@@ -75,8 +86,11 @@ fn another_proxy_is_found(lab: &Lab<'_>) {
     finds(lab, &[], 0, &[("warning: other proxies", "rules in iptables-legacy")]);
     let proxy = lab.start(&[]);
     proxy.logs("removed the rules");
-    lab.node1.nft("table ip kube-proxy { chain services { }; }");
-    finds(lab, &[], 1, &[("problem: other proxies", "rules in nftables")]);
+    // The rules of one that comes later stay for as long as it runs.
+    let ports = ["--healthz-bind-address=127.0.0.1:20256", "--metrics-bind-address=127.0.0.1:20249"];
+    let _latecomer = Proxy::spawn(&lab.node1, command.args(ports));
+    proxy.logs("since Fairlead started");
+    finds(lab, &[], 1, &[("problem: other proxies", "rules in iptables-legacy")]);
 }
 
 fn an_api_server_that_is_away_or_refuses_is_found(lab: &Lab<'_>) {
@@ -96,4 +110,112 @@ fn an_api_server_that_is_away_or_refuses_is_found(lab: &Lab<'_>) {
     let agent = lab.spawn(&lab.node1, &flags);
     agent.logs("answered 403");
     finds(lab, &[], 1, &[("problem: RBAC", "system:node-proxier"), ("problem: agent", "fairlead status")]);
+}
+
+fn a_nat_rule_that_goes_first_is_found(lab: &Lab<'_>) {
+    let _proxy = lab.start(&[]);
+    let web = lab.apply(lab.service("web", Tcp).exposed().to(&[&lab.a]));
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
+    let ([v4, v6], other) = ([V4, V6].map(|family| web.balancer().only(family)), &lab.a2.addresses);
+    lab.node1.nft(&format!(
+        "table inet early {{
+            chain divert {{ ip6 daddr 2001:db8:100::80-2001:db8:100::ff tcp dport 80 dnat to [{}]:8080; }}
+            chain arriving {{ type nat hook prerouting priority -110; tcp dport vmap {{ 81 : jump divert }}; }}
+        }}",
+        other[V6]
+    ));
+    finds_nothing(lab);
+
+    lab.node1.nft("insert rule inet early arriving meta l4proto tcp th dport { 80, 443 } jump divert");
+    lab.outside.reaches(&v6, &[&lab.a2]);
+    let taken = format!("divert in table early takes connections to lab/web:main at {}/tcp:", v6.addresses[0]);
+    finds(lab, &[], 1, &[("problem: nat order", &taken)]);
+
+    lab.node1.nft("delete table inet early");
+    let (variant, address) = (lab.subject.variant().name(), v4.addresses[0].ip());
+    lab.node1
+        .sh(&format!("iptables-{variant} -t nat -I PREROUTING -d {address} -p tcp -j DNAT --to {}:8080", other[V4]));
+    if lab.subject.is_iptables() {
+        lab.outside.reaches(&v4, &[&lab.a2]);
+        finds(lab, &[], 1, &[("problem: nat order", "behind the jump to FL-SERVICES")]);
+    } else {
+        lab.outside.reaches(&v4, &[&lab.a]);
+        finds_nothing(lab);
+    }
+}
+
+fn a_firewall_is_judged_by_what_it_does(lab: &Lab<'_>) {
+    let _proxy = lab.start(&[]);
+    let web = lab.apply(lab.service("web", Tcp).exposed().to(&[&lab.a, &lab.b]));
+    lab.client.reaches(&web.cluster(), &[&lab.a, &lab.b]);
+    lab.node1.nft(
+        "table inet wall {
+            set pods { type ipv4_addr; flags interval; elements = { 10.244.0.0/16 }; }
+            chain allowed { }
+            chain judge { ct state vmap { established : accept, invalid : drop }; jump allowed; drop; }
+            chain passing { type filter hook forward priority 0; icmpv6 type != 128 accept; goto judge; }
+            chain arriving { type filter hook input priority 0; iif != lo tcp dport > 32767 goto judge; }
+        }",
+    );
+    if lab.subject.mode == Mode::Userspace {
+        // What it relays is not forwarded, and arrives at a port of its own.
+        lab.node1.nft("add rule inet wall arriving ct status dnat goto judge");
+        lab.client.is_dropped(&web.cluster());
+        finds(lab, &[], 0, &[("warning: firewall", "arriving in table wall: pods' connections are dropped")]);
+        lab.node1.nft("add rule inet wall allowed ct status dnat accept");
+    } else {
+        lab.client.is_dropped(&web.cluster());
+        finds(lab, &[], 1, &[("problem: firewall", "passing in table wall: pods' connections are dropped")]);
+        lab.node1.nft("add rule inet wall allowed ip daddr @pods accept\nadd rule inet wall allowed ip6 daddr fd00:244::/32 accept");
+    }
+    lab.client.reaches(&web.cluster(), &[&lab.a, &lab.b]);
+    lab.outside.reaches(&web.balancer(), &[&lab.a, &lab.b]);
+    finds_nothing(lab);
+}
+
+fn a_policy_behind_the_accept_rules_is_found(lab: &Lab<'_>) {
+    let _proxy = lab.start(&[]);
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).exposed().to(&[&lab.a]));
+    let (iptables, outside) = (format!("iptables-{}", lab.subject.variant().name()), lab.outside.addresses[V4]);
+    lab.node1.sh(&format!(
+        "{iptables} -N cali-FORWARD; {iptables} -A cali-FORWARD -s {outside} -j DROP; {iptables} -A FORWARD -j cali-FORWARD"
+    ));
+    lab.outside.reaches(&web.balancer(), &[&lab.a]);
+    finds(lab, &[], 0, &[("warning: policy order", "before cali-FORWARD")]);
+    lab.node1.sh(&format!("{iptables} -D FORWARD -j cali-FORWARD; {iptables} -I FORWARD -j cali-FORWARD"));
+    lab.outside.is_dropped(&web.balancer());
+    finds_nothing(lab);
+}
+
+fn a_rule_that_the_edge_path_passes_by_is_found(lab: &Lab<'_>) {
+    let _proxy = lab.start(&[]);
+    let web = lab.apply(lab.service("web", Tcp).exposed().to(&[&lab.b]));
+    lab.outside.reaches(&web.balancer(), &[&lab.b]);
+    finds_nothing(lab);
+    lab.node1.sh(&format!("iptables-nft -t raw -A PREROUTING -s {} -j DROP", lab.outside.addresses[V4]));
+    lab.outside.reaches(&web.balancer(), &[&lab.b]);
+    finds(lab, &[], 0, &[("warning: edge path", "PREROUTING in table raw")]);
+}
+
+fn another_user_of_the_masquerade_bit_is_found(lab: &Lab<'_>) {
+    let _proxy = lab.start(&["--iptables-masquerade-bit=16"]);
+    let web = lab.apply(lab.service("web", Tcp).exposed().to(&[&lab.a]));
+    lab.outside.reaches_as(&web.balancer(), &[&lab.a], Seen::Masqueraded);
+    lab.node1.sh("iptables-legacy -A INPUT -p udp -j MARK --set-xmark 0x10000/0x10000");
+    lab.node1.ip("link add cilium_host type veth");
+    let users = "bit 16 is also set by Cilium, for its identities, INPUT in table filter";
+    finds(lab, &[], 0, &[("warning: masquerade bit", users), ("warning: masquerade bit", "such as 14")]);
+
+    lab.node1.nft("table inet qos { chain classify { type filter hook forward priority mangle; meta mark set 7; }; }");
+    lab.outside.reaches_as(&web.balancer(), &[&lab.a], Seen::Client);
+    finds(lab, &[], 0, &[("warning: masquerade bit", "can be cleared in classify in table qos")]);
+}
+
+fn a_network_that_translates_services_is_found(lab: &Lab<'_>) {
+    lab.node1.ip("link add cilium_host type veth");
+    finds(lab, &[], 0, &[("warning: balancers", "where the host's /sys/fs/bpf is mounted")]);
+    lab.node1.ip("link add bpfin.cali type veth");
+    finds(lab, &[], 0, &[("warning: balancers", "Calico's eBPF data plane")]);
+    lab.node1.sh("mkdir -p /sys/fs/bpf/cilium/socketlb/links/cgroup/cil_sock4_connect");
+    finds(lab, &[], 0, &[("warning: balancers", "Cilium's socket load balancer")]);
 }

@@ -34,6 +34,7 @@ pub enum Request {
     Services { selection: Option<String> },
     Explain { target: Target, from: Option<IpAddr> },
     Access,
+    Traffic,
 }
 
 trait Report: Display + Serialize {
@@ -141,6 +142,7 @@ pub async fn answer(request: Request, view: &View) -> Result<Value, String> {
         Request::Services { selection } => serde_json::to_value(services::gather(view, selection).await?),
         Request::Explain { target, from } => serde_json::to_value(explain::gather(view, target, from).await?),
         Request::Access => serde_json::to_value(doctor::access::check(&view.config).await),
+        Request::Traffic => serde_json::to_value(doctor::traffic::Traffic::gather(view).await?),
     };
     answer.map_err(|error| error.to_string())
 }

@@ -204,30 +204,6 @@ impl Kernel {
         Ok(names)
     }
 
-    /// The table and the name of each input or forward chain that denies by default, apart from iptables' own.
-    pub fn denying_chains(&mut self) -> Result<Vec<(String, String)>, Error> {
-        let mut found = Vec::new();
-        self.socket.dump(
-            &Request::new(libc::NFNL_SUBSYS_NFTABLES as u8, libc::NFT_MSG_GETCHAIN as u8, 0),
-            |message| {
-                let chain = message.attributes();
-                let text = |kind| chain.get(kind).and_then(Attributes::text).unwrap_or_default().to_owned();
-                let hook = chain.get(nfta::CHAIN_HOOK).and_then(|hook| hook.get(nfta::HOOK_NUMBER)?.be_u32());
-                let drops = chain.get(nfta::CHAIN_POLICY).and_then(Attributes::be_u32) == Some(libc::NF_DROP as u32);
-                let is_iptables = text(nfta::TABLE) == "filter"
-                    && Family::ALL.iter().any(|it| message.family() == Some(nfproto(*it) as u8));
-                // firewalld's chains accept by policy, and end in a reject.
-                if (drops || text(nfta::TABLE) == "firewalld")
-                    && !is_iptables
-                    && [libc::NF_INET_LOCAL_IN, libc::NF_INET_FORWARD].iter().any(|it| hook == Some(*it as u32))
-                {
-                    found.push((text(nfta::TABLE), text(nfta::CHAIN_NAME)));
-                }
-            },
-        )?;
-        Ok(found)
-    }
-
     /// Gives the digest of a chain's rules, unless another program wrote one of them.
     pub fn rule_digests(&mut self, family: Family) -> Result<impl Fn(&str) -> Option<Digest> + use<>, Error> {
         let (mut digests, empty) = (HashMap::new(), Some(Digest::default()));

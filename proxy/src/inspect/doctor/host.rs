@@ -1,16 +1,14 @@
-//! The node's settings, and other programs' rules.
+//! The node's settings, and other proxies' rules.
 
 use super::Finding;
-use crate::config::{Config, Mode};
-use crate::dataplane::iptables::{Commands, Variant};
-use crate::dataplane::nftables::Kernel;
+use crate::config::Config;
 use crate::model::Family;
 use crate::{handover, node};
 
 /// Bursts fill what is left of the table.
 const CROWDED: f64 = 0.8;
 
-pub async fn check(config: &Config, mode: Mode, has_agent: bool) -> Vec<Finding> {
+pub async fn check(config: &Config, has_agent: bool) -> Vec<Finding> {
     let mut findings = forwarding().await;
     findings.push(match node::bridges::missing_settings().await {
         Some(cure) => Finding::problem("bridge", "replies between pods on one bridge are not translated back", cure),
@@ -18,7 +16,6 @@ pub async fn check(config: &Config, mode: Mode, has_agent: bool) -> Vec<Finding>
     });
     findings.push(conntrack());
     findings.push(other_proxies(config, has_agent).await);
-    findings.push(firewall(mode).await);
     findings
 }
 
@@ -75,36 +72,4 @@ async fn other_proxies(config: &Config, has_agent: bool) -> Finding {
     } else {
         Finding::ok(CHECK, "none has rules here")
     }
-}
-
-async fn firewall(mode: Mode) -> Finding {
-    let mut denying = match Kernel::open().and_then(|mut kernel| kernel.denying_chains()) {
-        Ok(chains) => chains,
-        Err(error) if mode != Mode::Iptables => {
-            return Finding::warning("firewall", "its rules cannot be read", error.to_string());
-        }
-        Err(_) => Vec::new(),
-    };
-    let own = if mode == Mode::Iptables { Some(Variant::detect(&node::families()).await) } else { None };
-    for variant in Variant::ALL.into_iter().filter(|variant| Some(*variant) != own) {
-        for (family, chain) in
-            Family::ALL.into_iter().flat_map(|family| ["INPUT", "FORWARD"].map(|chain| (family, chain)))
-        {
-            let rules = Commands { family, variant }.list("filter", chain).await.unwrap_or_default();
-            let denials = [format!("-P {chain} DROP"), format!("-A {chain} -j DROP"), format!("-A {chain} -j REJECT")];
-            let denies = rules.lines().any(|rule| denials.iter().any(|it| rule.starts_with(it)));
-            denying.extend(denies.then(|| ("filter".into(), chain.into())));
-        }
-    }
-    denying.sort();
-    denying.dedup();
-    if denying.is_empty() {
-        return Finding::ok("firewall", "no policy drops Service traffic");
-    }
-    let chains = Vec::from_iter(denying.iter().map(|(table, chain)| format!("{chain} in table {table}"))).join(", ");
-    Finding::warning(
-        "firewall",
-        format!("these chains drop by default, and this mode adds no accept rules to them: {chains}"),
-        "make sure that they accept ct status dnat, and the health check ports",
-    )
 }

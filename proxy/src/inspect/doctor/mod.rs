@@ -1,8 +1,17 @@
 //! `fairlead doctor`: what a node needs beside the agent, each finding with what to do.
 
 pub mod access;
+mod balancers;
+mod firewall;
 mod host;
+mod journeys;
+mod marks;
 mod modes;
+mod neighbours;
+mod order;
+mod routes;
+mod rules;
+pub mod traffic;
 
 use std::fmt;
 
@@ -71,7 +80,8 @@ pub async fn examine(config: Config) -> Diagnosis {
         }
     }];
     findings.extend(modes::check(&config, mode, running.is_some()).await);
-    findings.extend(host::check(&config, mode, !matches!(status, Err(admin::Error::NoAgent(_)))).await);
+    findings.extend(host::check(&config, !matches!(status, Err(admin::Error::NoAgent(_)))).await);
+    findings.extend(neighbours::check(&config, mode, running.is_some()).await);
     findings.extend(match running {
         Some(_) => admin::ask(&Request::Access).await.unwrap_or_default(),
         None => access::check(&config).await,
