@@ -1,3 +1,0 @@
-//! real_neighbours
-
-scenarios! {}
