@@ -26,8 +26,11 @@ pub fn forwards_and_survives_a_restart(lab: &Lab<'_>) {
     let narrow = |it| format!("route add {} via {} mtu lock 1280\n", lab.b.addresses[it], lab.node2.addresses[it]);
     lab.node1.ip(&Family::ALL.map(narrow).concat());
     eventually("the narrow route is found", || {
-        streams.iter().for_each(Stream::is_alive);
-        require(proxy.metrics().sum(&forwarded) > 200.0, "few packets so far")
+        // In bursts, as a guest rests long between attempts.
+        streams.iter().cycle().take(40).for_each(Stream::is_alive);
+        let metrics = proxy.metrics();
+        let counters = Vec::from_iter(metrics.0.lines().filter(|line| line.starts_with("fairlead_edge_packets")));
+        require(metrics.sum(&forwarded) > 200.0, counters)
     });
     streams.into_iter().for_each(|stream| stream.echoes(1 << 20));
     proxy.counts("fairlead_edge_packets_total{outcome=\"too_big\"", 2.0);

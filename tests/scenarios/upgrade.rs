@@ -81,7 +81,7 @@ fn upgrade<'a>(lab: &'a Lab<'a>, flags: &[&str], swap: impl FnOnce(Proxy<'a>, &[
         eventually("the node holds what a fresh start writes, and no more", || Footprint::of(lab).equals(&fresh));
         new
     });
-    let held = held.is_kept();
+    let held = held.was_kept();
     workload.is_served();
     is_at_rest(lab, &new);
     if flags.contains(&COUNTED) {

@@ -207,7 +207,7 @@ impl Held<'_> {
     }
 
     /// After the swap. A relay's connections and its memory of clients have ended with its process.
-    pub fn is_kept(mut self) -> Self {
+    pub fn was_kept(mut self) -> Self {
         let Workload { lab, leaving, .. } = self.workload;
         if self.is_relayed() {
             for (address, stream) in self.streams.drain(..) {
