@@ -56,13 +56,13 @@ fn health_check_answers(lab: &Lab<'_>, served: &Served) {
 
 fn firewalld_lets_services_through_and_reloads(lab: &Lab<'_>) {
     furnish(lab, &lab.node1);
+    let [near, far] = [("near", &lab.a2), ("far", &lab.b)].map(|it| lab.apply(lab.service(it.0, Udp).to(&[it.1])));
     let (served, proxy) = (Served::new(lab), lab.start(&[]));
     let _firewalld = start_firewalld(&lab.node1);
     wait_for_repair(lab);
 
     // It accepts what this node has translated, and nothing else.
     lab.outside.reaches(&served.tcp.balancer(), &[&lab.a, &lab.b]);
-    let [near, far] = [("near", &lab.a2), ("far", &lab.b)].map(|it| lab.apply(lab.service(it.0, Udp).to(&[it.1])));
     lab.client.reaches(&far.cluster(), &[&lab.b]);
     // Neighbour discovery between the pods of a bridge is forwarded too, so over IPv6 they lose each other.
     lab.a2.ip("neighbour flush all");
