@@ -113,6 +113,10 @@ fn rolling_back_needs_no_step(lab: &Lab<'_>) {
             }
             lab.client.reaches(&dns.cluster(), &[backend]);
         };
+        // The last round left the clients at another backend.
+        for client in [&lab.client, &lab.node1, &lab.outside] {
+            web.frontends(&lab.node1).iter().chain([&dns.cluster()]).for_each(|target| _ = client.forgets(target));
+        }
         follows(&lab.b2);
         Traffic::survives(&lab.outside, &web.node_port(&lab.node1), &[&lab.b2], || {
             assert_eq!(fairlead(lab, &["--cleanup"]).0, 0)
