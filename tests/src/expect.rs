@@ -67,6 +67,9 @@ struct Change<'a> {
 impl<'a> Change<'a> {
     fn new(client: &'a Host, address: SocketAddr, protocol: Protocol, new: Expected) -> Self {
         let old = client.memory.held_to.lock().insert((address, protocol), new.clone());
+        // kube-proxy's iptables mode lifts a refusal before it translates, and lets packets through in between.
+        let has_a_gap = std::env::var("LAB_PROGRAM").is_ok_and(|program| program == "kube-proxy");
+        let old = old.filter(|old| !(has_a_gap && matches!(old, Expected::Failure(_)) && *old != new));
         Self { client, address, protocol, old, new }
     }
 
