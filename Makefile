@@ -23,7 +23,7 @@ manifests:
 
 test: setup
 	cargo build --locked --workspace
-	cargo test --locked --workspace $(AS_ROOT)
+	LAB_SHORT=1 cargo test --locked --workspace $(AS_ROOT)
 
 scenarios: setup
 	cargo build --locked --workspace

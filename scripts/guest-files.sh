@@ -8,7 +8,6 @@ series=$2
 root=$folder/root
 here=$(dirname "$(realpath "$0")")
 
-MIRROR=${DEBIAN_MIRROR:-http://deb.debian.org/debian}
 declare -A SUITES=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
 TOOLS=(qemu-system-x86 busybox-static kmod ipset ipvsadm nfs-kernel-server debian-archive-keyring)
 # What it takes to reach the host's files. The kernel loads all other modules from there.
@@ -43,30 +42,16 @@ unpack_tools() {
     rm -r "$folder/packages"
 }
 
-# Through an apt with sources and state of its own, so that the machine's learns nothing of another release.
 unpack_kernel() {
-    local apt=$folder/apt suite=${SUITES[$series]} package
-    rm -rf "$apt"
-    mkdir -p "$apt"/{lists/partial,none}
-    echo "deb [arch=amd64 target=Packages signed-by=$root/usr/share/keyrings/debian-archive-keyring.gpg] $MIRROR $suite main" \
-        >"$apt/sources.list"
-    cat >"$apt/apt.conf" <<END
-Dir::Etc { SourceList "$apt/sources.list"; SourceParts "$apt/none"; PreferencesParts "$apt/none"; };
-Dir::State { Lists "$apt/lists"; Status "/dev/null"; };
-Dir::Cache "$apt";
-APT::Default-Release "";
-APT::Sandbox::User "$(id -un)";
-#clear APT::Update::Pre-Invoke;
-#clear APT::Update::Post-Invoke;
-#clear APT::Update::Post-Invoke-Success;
-END
-    apt-get -c "$apt/apt.conf" update -qq --error-on=any ||
-        fail "cannot read Debian $suite at $MIRROR; set DEBIAN_MIRROR to one that has it, as archive.debian.org has retired releases"
-    package=$(apt-cache -c "$apt/apt.conf" depends linux-image-amd64 | awk '$1 == "Depends:" && $2 ~ /^linux-image-/ { print $2 }')
+    local packages=$folder/packages suite=${SUITES[$series]} package
+    export DEBIAN_KEYRING=$root/usr/share/keyrings/debian-archive-keyring.gpg
+    rm -rf "$packages"
+    "$here/debian-download.sh" "$suite" "$packages" linux-image-amd64
+    package=$(dpkg-deb --field "$packages"/*.deb Depends | grep -o '^linux-image-[^ ]*')
     [[ $package == "linux-image-$series."* ]] || fail "Debian $suite has the kernel '$package', which is not of the series $series"
-    (cd "$apt" && apt-get -c apt.conf download -qq "$package")
-    extract "$apt"/*.deb "${UNUSED_MODULES[@]/#/--exclude=kernel/}"
-    rm -r "$apt"
+    "$here/debian-download.sh" "$suite" "$packages" "$package"
+    extract "$packages/$package"_*.deb "${UNUSED_MODULES[@]/#/--exclude=kernel/}"
+    rm -r "$packages"
     kmod_tool depmod -b "$root" "${package#linux-image-}"
     echo "${package#linux-image-}" >"$root/release-$series"
 }

@@ -35,6 +35,12 @@ impl Scenario {
         self.exceptions.iter().find(|(applies, _)| applies(subject)).map(|(_, reason)| *reason)
     }
 
+    /// Whether a short run leaves it out. Behind XDP the tc program works too, so that hook stands for both.
+    pub fn is_covered_by_xdp(&self, subject: Subject) -> bool {
+        let others = [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)];
+        subject.edge == Some(Hook::Tc) && others.iter().all(|other| self.exception(*other).is_none())
+    }
+
     pub fn wired(mut self, wiring: Wiring) -> Self {
         self.name += &format!("::{wiring:?}").to_lowercase();
         Self { wiring, needs_its_wiring: true, ..self }

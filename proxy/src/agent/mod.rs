@@ -61,7 +61,6 @@ pub fn cannot(action: &'static str) -> impl FnOnce(io::Error) -> Error {
 /// `--init-only`: what needs more privilege than the rules do, and the checks of the mode's needs.
 pub async fn initialise(config: &Config) -> Result<(), Error> {
     let metrics = Arc::new(Metrics::new(config.mode));
-    // Opening the table also loads conntrack, whose settings are not there before.
     Builder::new(config, Sweeper::start(metrics.clone())?, metrics, None).await?;
     let mut model = Model::new(config.settings.clone());
     model.apply(Update::LocalAddresses(vec![Family::V4.localhost()]));
