@@ -1,6 +1,6 @@
 //! How scenarios are declared, and to which subjects each applies.
 
-use lab::{Hook, Lab, Mode, Subject, Wiring};
+use lab::{Hook, Lab, Mode, Subject, Variant, Wiring};
 
 /// Declares a module's scenarios: `story,` or `story: option().option(),`.
 macro_rules! scenarios {
@@ -14,6 +14,10 @@ macro_rules! scenarios {
         }
     };
 }
+
+/// These are about what the rules say, which is the same text in both variants of iptables, and not how they are written.
+const SAME_IN_BOTH_VARIANTS: [&str; 8] =
+    ["command_line", "configuration", "endpoints", "families", "health", "manifests", "node_ports", "policies"];
 
 type Applies = fn(Subject) -> bool;
 
@@ -35,10 +39,21 @@ impl Scenario {
         self.exceptions.iter().find(|(applies, _)| applies(subject)).map(|(_, reason)| *reason)
     }
 
-    /// Whether a short run leaves it out. Behind XDP the tc program works too, so that hook stands for both.
-    pub fn is_covered_by_xdp(&self, subject: Subject) -> bool {
-        let others = [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)];
-        subject.edge == Some(Hook::Tc) && others.iter().all(|other| self.exception(*other).is_none())
+    /// Whether a short run leaves it out, because another subject runs the same code.
+    pub fn is_covered_elsewhere(&self, subject: Subject) -> bool {
+        let applies = |other| self.exception(other).is_none();
+        match subject.mode {
+            // Behind XDP, the tc program and the socket path work too.
+            Mode::Ebpf => {
+                subject.edge != Some(Hook::Xdp)
+                    && [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)].into_iter().all(applies)
+            }
+            Mode::Iptables(Variant::Legacy) => {
+                SAME_IN_BOTH_VARIANTS.iter().any(|module| self.name.starts_with(module))
+                    && applies(Subject::fairlead(Mode::Iptables(Variant::Nft)))
+            }
+            _ => false,
+        }
     }
 
     pub fn wired(mut self, wiring: Wiring) -> Self {

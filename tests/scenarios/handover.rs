@@ -49,8 +49,8 @@ fn take_over_from(lab: &Lab<'_>, predecessors: impl Iterator<Item = Subject>) {
     for former in predecessors {
         let [web, dns] = [&web, &dns].map(|it| lab.apply(it.clone().to(&[&lab.b])));
         let old = start_as(lab, former).synced(&Family::ALL);
-        lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.b]);
         let targets = [(&lab.client, web.cluster()), (&lab.outside, web.node_port(&lab.node1))];
+        targets.iter().for_each(|(client, target)| client.reaches(target, &[&lab.b]));
         let streams = Vec::from_iter(
             targets.iter().flat_map(|(client, it)| it.addresses.iter().map(|at| Stream::open(client, *at))),
         );
@@ -181,6 +181,7 @@ fn localhost_node_ports_are_relayed_on_request(lab: &Lab<'_>) {
     let web = lab.apply_endpoints(web.to(&[&lab.b]));
     lab.node1.reaches(&local, &[&lab.b]);
     lab.apply_endpoints(web.to(&[]));
-    lab.node1.is_refused(&local);
+    // A connection that the relay has already accepted is reset.
+    lab.node1.forgets(&local).is_refused(&local);
     assert_eq!(lab.node1.sh("cat /proc/sys/net/ipv4/conf/all/route_localnet"), "0\n");
 }

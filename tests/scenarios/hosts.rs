@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::support::*;
 
 scenarios! {
-    a_user_namespace_gets_every_feature: own_feature().except(|it| it.mode == Mode::Ebpf, "it is the nftables mode there, which shortcuts:: shows"),
+    a_user_namespace_gets_every_feature: differs("that node has no API server, and kube-proxy reads no manifests").except(|it| it.mode == Mode::Ebpf, "it is the nftables mode there, which shortcuts:: shows"),
     an_old_nft_lists_the_ruleset: own_feature().except(|it| it.mode != Mode::Userspace && it.edge != Some(Hook::Tc), "these two have every kind of rule"),
 }
 

@@ -119,7 +119,7 @@ fn main() {
             match scenario.exception(subject) {
                 Some(reason) if arguments.list => println!("{name}: does not apply, as {reason}"),
                 Some(_) => {}
-                None if is_short && scenario.is_covered_by_xdp(subject) => {}
+                None if is_short && scenario.is_covered_elsewhere(subject) => {}
                 None => trials.push(Trial::test(name, move || {
                     run(&scenario, subject);
                     Ok(())

@@ -18,6 +18,7 @@ scenarios! {
         .except(|it| it.mode != Mode::Nftables && it.mode != Mode::Iptables(Variant::Legacy), "these two cover both kinds of rules"),
     a_kube_proxy_that_stays_is_not_left_to_win: own_feature().in_one_mode(),
     a_roll_back_in_which_both_run_needs_no_step: own_feature().in_one_mode(),
+    a_kube_proxy_that_leaves_the_gate_needs_one_step: own_feature().in_one_mode(),
     a_gate_that_is_removed_comes_back: own_feature().in_one_mode(),
     rules_that_cannot_be_removed_are_a_reason_not_to_be_ready: own_feature().in_one_mode(),
 }
@@ -109,6 +110,21 @@ fn a_roll_back_in_which_both_run_needs_no_step(lab: &Lab<'_>) {
         web = lab.apply_endpoints(web.to(&[backend]));
         lab.client.reaches(&web.cluster(), &[backend]);
     }
+}
+
+/// Without `nft`, kube-proxy's iptables mode cannot delete its nftables tables.
+fn a_kube_proxy_that_leaves_the_gate_needs_one_step(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
+    drop(lab.start(&[]));
+    lab.node1.sh(&format!("mount --bind /dev/null {:?}", program("nft")));
+    let web = lab.apply_endpoints(web.to(&[&lab.b]));
+    let _kube_proxy = start_as(lab, Subject::kube_proxy(Mode::Iptables(Variant::Nft))).synced(&Family::ALL);
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    let (status, text) = fairlead(lab, &["doctor", "--proxy-mode=nftables"]);
+    assert!(status == 1 && text.contains("has not removed the gate"), "{text}");
+
+    assert_eq!(fairlead(lab, &["--cleanup"]).0, 0);
+    lab.client.reaches(&web.cluster(), &[&lab.b]);
 }
 
 fn a_gate_that_is_removed_comes_back(lab: &Lab<'_>) {

@@ -13,7 +13,8 @@ scenarios! {
     a_new_flow_that_is_not_translated_keeps_its_mark: without_edge().differs("kube-proxy clears the bit"),
     a_take_over_opens_no_policy: own_feature().iptables_only(),
     a_repair_keeps_the_place: iptables_only().differs("kube-proxy puts a missing jump at the head"),
-    a_native_rule_stops_nothing: own_feature().without_edge().except(is_legacy, "its tables cannot hold one"),
+    services_are_served_beside_a_native_rule: iptables_only().except(is_legacy, "its tables cannot hold one"),
+    a_native_rule_stops_nothing: differs("it is about a take-over from kube-proxy").without_edge().except(is_legacy, "its tables cannot hold one"),
 }
 
 const LAST_WINS: &str = "of two nat chains at one priority, the later one goes first";
@@ -183,6 +184,17 @@ fn a_repair_keeps_the_place(lab: &Lab<'_>) {
         lab.outside.is_dropped(&closed.node_port(&lab.node1));
         lab.outside.reaches(&open.node_port(&lab.node1), &[&lab.a2]);
     }
+}
+
+fn services_are_served_beside_a_native_rule(lab: &Lab<'_>) {
+    for family in ["ip", "ip6"] {
+        lab.node1
+            .nft(&format!("table {family} nat {{ chain vpn {{ meta mark and 0xff0000 == 0x40000 masquerade; }}; }}"));
+    }
+    let _proxy = lab.start(&[]);
+    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    lab.client.reaches(&lab.apply_endpoints(web.to(&[&lab.b])).cluster(), &[&lab.b]);
 }
 
 /// As a VPN writes them: in a chain of its own, and in the built-in ones.

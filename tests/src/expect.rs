@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-use crate::{Family, Host, Outcome, Protocol, Target, eventually, require};
+use crate::{Family, Host, Mode, Outcome, Protocol, Subject, Target, eventually, require};
 
 /// The answers that are counted. A rule that misroutes one connection in a hundred at random shows in two checks of
 /// three, and a scenario makes many.
@@ -51,6 +52,7 @@ impl Expected {
 /// What a client has done so far.
 #[derive(Default)]
 pub(crate) struct Memory {
+    pub subject: OnceLock<Subject>,
     pub probes: AtomicU64,
     held_to: Mutex<HashMap<(SocketAddr, Protocol), Expected>>,
 }
@@ -67,9 +69,14 @@ struct Change<'a> {
 impl<'a> Change<'a> {
     fn new(client: &'a Host, address: SocketAddr, protocol: Protocol, new: Expected) -> Self {
         let old = client.memory.held_to.lock().insert((address, protocol), new.clone());
-        // kube-proxy's iptables mode lifts a refusal before it translates, and lets packets through in between.
-        let has_a_gap = std::env::var("LAB_PROGRAM").is_ok_and(|program| program == "kube-proxy");
-        let old = old.filter(|old| !(has_a_gap && matches!(old, Expected::Failure(_)) && *old != new));
+        let has_a_gap = |subject: &Subject| match (&old, &new) {
+            // kube-proxy's iptables mode lifts a refusal before it translates, and lets packets through in between.
+            (Some(old @ Expected::Failure(_)), _) => !subject.is_fairlead() && subject.is_iptables() && *old != new,
+            // What a relay has already accepted, it can only reset or drop.
+            (Some(Expected::Answers { .. }), Expected::Failure(_)) => subject.mode == Mode::Userspace,
+            _ => false,
+        };
+        let old = if client.memory.subject.get().is_some_and(has_a_gap) { None } else { old };
         Self { client, address, protocol, old, new }
     }
 

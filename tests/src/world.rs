@@ -73,6 +73,7 @@ impl<'a> Lab<'a> {
         };
         std::fs::create_dir(&lab.folder).expect("a folder for the scenario");
         for host in lab.hosts() {
+            host.memory.subject.get_or_init(|| subject);
             for (family, port) in Family::ALL.into_iter().flat_map(|family| backend::PORTS.map(|port| (family, port))) {
                 lab.serve(host, (host.addresses[family], port).into());
             }

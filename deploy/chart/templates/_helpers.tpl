@@ -124,6 +124,8 @@ volumeMounts:
   - name: cgroup
     mountPath: /host/cgroup
     readOnly: true
+  {{- end }}
+  {{- if and .bpf .root.Values.ebpf.bpfRoot }}
   - name: bpf
     mountPath: /sys/fs/bpf
   {{- else if .root.Values.ebpf.bpfRoot }}
@@ -151,7 +153,7 @@ volumes:
       path: {{ .root.Values.ebpf.cgroupRoot }}
       type: Directory
   {{- end }}
-  {{- if or .bpf .root.Values.ebpf.bpfRoot }}
+  {{- if .root.Values.ebpf.bpfRoot }}
   - name: bpf
     hostPath:
       path: {{ .root.Values.ebpf.bpfRoot }}

@@ -76,10 +76,11 @@ impl SocketPath {
         hooks.attach()?;
         self_test::run(&mut frontends)?;
         hooks.detach();
-        // At once, since a release that pinned no link leaves its sockets' names unanswered.
+        // At once, since a release that pinned no link leaves its sockets' names unanswered. But only `attach` pins
+        // them, or an agent that never comes to serve would leave them behind.
         if folder.is_some() {
-            hooks.folder = folder;
             hooks.attach_lasting()?;
+            hooks.folder = folder;
         }
         sys::release_free_memory();
         Ok((Self { frontends, hooks, is_locked_down }, outcomes, reports))

@@ -30,10 +30,10 @@ pub struct Sentry {
 
 impl Sentry {
     pub async fn run(take_over: TakeOver) {
+        let lookout = Lookout::new(take_over.families.clone());
         let mut before = Before::now().await;
         take_over.take_all().await;
         let (calm_since, has_stand_in) = Default::default();
-        let lookout = Lookout::new(take_over.families.clone());
         let mut sentry = Self { take_over, lookout, calm_since, has_stand_in };
         let mut remembered = Instant::now();
         loop {

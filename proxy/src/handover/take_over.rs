@@ -118,7 +118,7 @@ impl TakeOver {
             self.reporter.announce(true, "NodePortAddressesLost", message);
         }
         if removed.opened_firewall && config.mode != Mode::Iptables {
-            let cure = "accept ct status dnat, and the health check ports";
+            let cure = "accept the pods' range, ct status dnat, and the health check ports";
             let message = format!("the {family} firewall drops by default, and this mode adds no accept rules; {cure}");
             self.reporter.announce(true, "FirewallRulesLost", message);
         }

@@ -168,6 +168,8 @@ impl Lane {
     fn sync(&mut self, model: &Model, notices: &mut Vec<Notice>) {
         let (started, family, metrics) = (Instant::now(), self.family, self.shared.metrics.clone());
         let mut changes: Vec<Change> = std::mem::take(&mut self.pending).into_values().collect();
+        // Before its rules go, or the socket that holds a port would swallow datagrams that should be refused.
+        self.held_ports.iter_mut().for_each(|held| held.release_old(&changes));
         let (result, histogram) = match self.reconcile {
             Some(reason) => (self.read_back(model, reason, &changes), &metrics.full_sync_duration),
             None => (self.dataplane.update(&changes), &metrics.partial_sync_duration),
@@ -243,8 +245,7 @@ impl Lane {
     fn succeeded(&mut self, changes: &[Change], notices: &mut Vec<Notice>) {
         (self.failures, self.failure, self.last_sync) = (0, None, Some(Timestamp::now()));
         self.shared.health.synced(self.family);
-        // A port number may pass between a NodePort and a health check, either way.
-        self.held_ports.iter_mut().for_each(|held| held.release_old(changes));
+        // A port number may pass between a NodePort and a health check, either way, so holding comes last.
         self.health_checks.follow(changes, notices);
         self.held_ports.iter_mut().for_each(|held| held.hold_new(changes, notices));
 

@@ -72,7 +72,7 @@ fn firewalld_lets_services_through_and_reloads(lab: &Lab<'_>) {
     [&lab.b, &lab.node2].into_iter().for_each(|it| is_kept_out(it, &Target::new(&lab.a.addresses, 8080, Tcp)));
     let mut wanted = vec![
         ("warning: firewall", "connections from other nodes are dropped"),
-        ("warning: firewall", "health checks are dropped"),
+        ("warning: firewall", "health checks may be dropped"),
         ("warning: firewall", "--zone=trusted --add-source=10.244.0.0/16"),
         ("warning: firewall", "--zone=trusted --add-source=NODE_RANGE"),
     ];

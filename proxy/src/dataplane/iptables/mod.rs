@@ -261,6 +261,12 @@ async fn save(commands: Commands) -> Result<[Saved; 2], Error> {
     Ok(saved)
 }
 
+/// Those frontends of `ports` that refuse somebody, with their rules.
+fn refusals<'a>(ports: impl Iterator<Item = &'a ServicePort>) -> HashMap<FrontendKey, Vec<String>> {
+    let all = ports.flat_map(|port| port.frontends.iter().map(move |it| (it.key, rules::refusals(port, it))));
+    all.filter(|(_, rules)| !rules.is_empty()).collect()
+}
+
 pub fn allow_loopback_node_ports(host: &Host) -> Result<(), Error> {
     let is_needed = host.loopback_node_ports.is_some() && !is_on(ROUTE_LOCALNET);
     if is_needed { node::set_sysctl(ROUTE_LOCALNET, "1").map_err(Error::RouteLocalnet) } else { Ok(()) }
@@ -324,6 +330,10 @@ impl Dataplane for Iptables {
         old().flat_map(frontends).for_each(|key| self.trees.translations.set(key, Vec::new()));
         old().filter_map(rules::health_check).for_each(|(key, _)| self.trees.health_checks.set(key, Vec::new()));
         new().for_each(|port| self.trees.add(port));
+        let (before, mut after) = (refusals(old()), refusals(new()));
+        for (key, rules) in &before {
+            self.trees.refusals.set(*key, rules::refusals_between(rules, after.entry(*key).or_default()));
+        }
         self.write_touched(Table::Filter, Vec::new(), Vec::new())?;
 
         let chains: Vec<_> = new().flat_map(|port| rules::chains(&host, port)).collect();
@@ -332,12 +342,7 @@ impl Dataplane for Iptables {
         let unused = unused.filter(|name| !wanted.contains(name)).collect();
         self.write_touched(Table::Nat, chains, unused)?;
 
-        let refusing =
-            new().flat_map(|port| port.frontends.iter().filter(move |it| !rules::refusals(port, it).is_empty()));
-        let refusing: HashSet<FrontendKey> = refusing.map(|frontend| frontend.key).collect();
-        for key in old().flat_map(frontends).filter(|key| !refusing.contains(key)) {
-            self.trees.refusals.set(key, Vec::new());
-        }
+        after.into_iter().for_each(|(key, rules)| self.trees.refusals.set(key, rules));
         self.write_touched(Table::Filter, Vec::new(), Vec::new())?;
         self.count_rules();
         Ok(())

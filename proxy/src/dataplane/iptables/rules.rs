@@ -1,5 +1,6 @@
 //! The rules of a Service port. docs/modes.md shows how they fit together.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
@@ -55,6 +56,18 @@ pub fn refusals(port: &ServicePort, frontend: &Frontend) -> Vec<String> {
         _ => (vec![], REJECT),
     };
     spared.into_iter().map(|it| format!("{it} -j RETURN")).chain([format!("{test} {comment} -j {verdict}")]).collect()
+}
+
+/// The refusals of a frontend while its translations change: whatever either version leaves untranslated is refused.
+pub fn refusals_between(old: &[String], new: &[String]) -> Vec<String> {
+    let (Some((old_verdict, old_spared)), Some((new_verdict, new_spared))) = (old.split_last(), new.split_last())
+    else {
+        return [old, new].concat();
+    };
+    // A client that the other version would serve must not be left to wait.
+    let verdict = if old_verdict.ends_with(REJECT) { old_verdict } else { new_verdict };
+    let old_spared: HashSet<_> = old_spared.iter().collect();
+    new_spared.iter().filter(|rule| old_spared.contains(rule)).chain([verdict]).cloned().collect()
 }
 
 /// The rule that opens the port's health check in a default-deny firewall.

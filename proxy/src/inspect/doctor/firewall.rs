@@ -72,7 +72,9 @@ fn victim(Block { journey, is_sure, .. }: &Block<'_>) -> String {
     let Packet { destination, port, protocol, .. } = journey.packet;
     let example = destination.zip(port).zip(protocol);
     let example = example.map(|(to, protocol)| format!(", as to {}/{protocol}", SocketAddr::from(to)));
-    format!("{whose} {} dropped{}", if *is_sure { "are" } else { "may be" }, example.unwrap_or_default())
+    // The balancers' addresses are not known, and a firewall may admit just those.
+    let is_sure = *is_sure && !matches!(journey.kind, Kind::HealthCheck);
+    format!("{whose} {} dropped{}", if is_sure { "are" } else { "may be" }, example.unwrap_or_default())
 }
 
 fn cure(Block { journey, table, .. }: &Block<'_>, traffic: &Traffic) -> String {

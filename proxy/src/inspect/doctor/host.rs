@@ -2,6 +2,7 @@
 
 use super::Finding;
 use crate::config::Config;
+use crate::dataplane::nftables::Kernel;
 use crate::model::Family;
 use crate::{handover, node};
 
@@ -53,14 +54,26 @@ async fn other_proxies(config: &Config, has_agent: bool) -> Finding {
         handover::find_rules().await.map(|places| Vec::from_iter(places.into_iter().map(|it| it.name())));
     let theirs = [theirs, Vec::from_iter(handover::has_ipvs().then(|| "ipvs".into()))].concat();
     let message = format!("kube-proxy has rules in {}, which outvote Fairlead's", theirs.join(" and "));
-    if !has_agent && handover::kube_proxy::is_running(config).await {
+    let has_kube_proxy = !has_agent && handover::kube_proxy::is_running(config).await;
+    let has_gate = || Kernel::open().is_ok_and(|mut kernel| Family::ALL.iter().any(|it| kernel.has_gate(*it)));
+    if has_kube_proxy && !theirs.is_empty() && has_gate() {
+        Finding::problem(
+            CHECK,
+            "kube-proxy is running, but has not removed the gate, so the rules that Fairlead left outvote it",
+            "run fairlead --cleanup",
+        )
+    } else if has_kube_proxy {
         Finding::warning(
             CHECK,
             "kube-proxy is running",
             "Fairlead stands by until it ends; take this node out of its DaemonSet",
         )
     } else if !theirs.is_empty() && has_agent {
-        Finding::problem(CHECK, message, "stop whatever writes them, and restart the agent, which removes them")
+        Finding::problem(
+            CHECK,
+            message,
+            "stop kube-proxy, and the agent removes them; fairlead status says if it cannot",
+        )
     } else if !theirs.is_empty() {
         Finding::warning(CHECK, message, "start the agent, which removes them, or run fairlead --cleanup")
     } else if ours.len() > 1 {

@@ -41,6 +41,10 @@ pub async fn check(config: &Config, chosen: Mode, is_running: bool) -> Vec<Findi
     config.settings.localhost_node_ports = false;
     let of_mode = |mode: Mode| {
         let (check, mut config) = (format!("{} mode", mode.name()), Config { mode, ..config.clone() });
+        if mode == Mode::Ebpf && node::in_user_namespace() {
+            let message = "the kernel loads no BPF program from a user namespace, so only its tables can serve";
+            return Finding::warning(&check, message, "use the nftables mode");
+        }
         if is_running && mode == chosen {
             return Finding::ok(&check, "the agent runs in it");
         }

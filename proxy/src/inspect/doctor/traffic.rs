@@ -61,7 +61,13 @@ impl Traffic {
 
     pub async fn gather(view: &View) -> Result<Self, String> {
         let local = node::addresses::present().await.map_err(|error| error.to_string())?;
-        let config = view.config.clone();
+        let mut config = view.config.clone();
+        // What the host withholds of the shortcuts, the tables carry.
+        if node::in_user_namespace() {
+            (config.ebpf.scope, config.ebpf.edge) = (Scope::None, None);
+        } else if view.metrics.withheld.get(&[("reason", "lockdown")]).is_some() {
+            config.ebpf.scope = Scope::Node;
+        }
         view.inspector
             .ask(move |model: &Model, lanes: &mut [Lane]| {
                 let mut traffic = Self::of(&config, model, &local);

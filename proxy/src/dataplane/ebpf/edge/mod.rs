@@ -86,6 +86,23 @@ impl Edge {
         announced.unwrap_or(Ok(false))
     }
 
+    /// Leaves the frontends that lose something to the rules while those change, so that no connection gets the old
+    /// answer from here after another has had the new one from there.
+    fn withdraw(&self, changes: &[Change]) -> Result<(), ebpf::Error> {
+        let mut withdrawn = Vec::new();
+        for (old, new) in changes.iter().filter_map(|change| Some((change.old.as_ref()?, change.new.as_deref()))) {
+            for (door, frontend) in self.known(old) {
+                let Ok(list) = terms(old, frontend) else { continue };
+                let keeps_all = |new: &ServicePort| {
+                    let has = |backend| new.list(list).binary_search(backend).is_ok();
+                    new.frontends.contains(frontend) && terms(new, frontend).is_ok() && old.list(list).iter().all(has)
+                };
+                withdrawn.extend((!new.is_some_and(keeps_all)).then(|| (door, Offer::default())));
+            }
+        }
+        self.write(withdrawn, Vec::new()).map(drop)
+    }
+
     /// Writes `offers`, and removes the others of `former`. Returns whether anything differed.
     fn write(&self, offers: Vec<(Door, Offer)>, former: Vec<Door>) -> Result<bool, ebpf::Error> {
         let wanted = HashSet::<_>::from_iter(offers.iter().map(|(door, _)| *door));
@@ -136,6 +153,7 @@ impl Dataplane for Edge {
     fn update(&mut self, changes: &[Change]) -> Result<(), Error> {
         let (old, new) = (changes.iter().flat_map(|it| &it.old), changes.iter().flat_map(|it| &it.new));
         self.announce(new.clone())?;
+        self.withdraw(changes)?;
         self.beneath.update(changes)?;
         old.clone().for_each(|port| drop(self.ports.remove(&port.id)));
         self.ports.extend(new.clone().map(|port| (port.id.clone(), port.clone())));

@@ -15,14 +15,16 @@ const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_SOURCE: u32 = 1;
 const FIB_OF_DESTINATION: u32 = 2;
 /// A larger set is taken as unknown, as every packet would have to be compared with all of it.
-const MAX_ELEMENTS: usize = 4096;
+pub const MAX_ELEMENTS: usize = 4096;
 
+#[derive(Clone)]
 pub struct Set {
     pub key_len: usize,
     pub has_intervals: bool,
     pub elements: Vec<Element>,
 }
 
+#[derive(Clone)]
 pub struct Element {
     /// `None` stands for every other key.
     key: Option<u128>,

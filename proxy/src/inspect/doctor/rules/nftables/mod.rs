@@ -54,11 +54,15 @@ pub fn read(known: &[(Option<Family>, String)]) -> Result<Vec<Table>, Error> {
         if PROXIES.contains(&&*name) {
             continue;
         }
+        let mut sets = std::collections::HashMap::new();
         socket.dump(&about(libc::NFT_MSG_GETRULE), |message| {
             let rule = message.attributes();
             let chain = text(rule, RULE_CHAIN);
             if text(rule, TABLE) == name && !is_left_out(chain) {
-                let mut look_up = |name: &str| set(&mut for_sets, |command| about(command).text(SET_NAME, name));
+                let mut look_up = |name: &str| {
+                    let read = || set(&mut for_sets, |command| about(command).text(SET_NAME, name));
+                    sets.entry(name.to_owned()).or_insert_with(read).clone()
+                };
                 let rules = expressions::rules(rule.get(RULE_EXPRESSIONS).unwrap_or_default(), &mut look_up);
                 table.chains.entry(chain.into()).or_default().extend(rules);
             }
@@ -85,7 +89,9 @@ fn set(socket: &mut Socket, about: impl Fn(i32) -> Request) -> Option<Set> {
     let ((flags, key_len), mut elements) = (declaration.ok()?, Vec::new());
     let dump = socket.dump(&about(libc::NFT_MSG_GETSETELEM), |message| {
         let list = message.attributes().get(SET_ELEMENTS).unwrap_or_default();
-        elements.extend(list.iter().map(|(_, element)| Element::read(element)));
+        // One more than the limit shows that the set is too large to follow.
+        let room = (expressions::MAX_ELEMENTS + 1).saturating_sub(elements.len());
+        elements.extend(list.iter().take(room).map(|(_, element)| Element::read(element)));
     });
     let has_intervals = flags & libc::NFT_SET_INTERVAL as u32 != 0;
     dump.ok().map(|_| Set { key_len: key_len as usize, has_intervals, elements })
