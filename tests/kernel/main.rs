@@ -107,6 +107,7 @@ fn on_6_12() -> Kernel {
     kernel.add(APPARMOR, nftables, &stories![services::are_served_and_survive_a_restart, user_namespace::is_served]);
     kernel.add(APPARMOR, iptables, &stories![services::are_served_and_survive_a_restart]);
     kernel.add(APPARMOR, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
+    // This kernel's veth does not wake a peer that has no XDP program for the frames that XDP sends back.
     kernel.add(APPARMOR, Subject::edge(Hook::Tc), &stories![edge::forwards_and_survives_a_restart]);
     kernel.add(LOCKDOWN, ebpf, &stories![lockdown::is_named_and_services_are_served]);
     kernel

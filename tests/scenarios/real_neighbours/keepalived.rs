@@ -49,6 +49,13 @@ fn is_held_by(lab: &Lab<'_>, holder: &Host, keepalived: &Process) {
 fn follows_the_address(lab: &Lab<'_>, flags: &[&str], served: &Served, target: impl Fn(&Service) -> Target) {
     [&lab.node1, &lab.node2].into_iter().for_each(|node| furnish(lab, node));
     let check = |local: &Host| {
+        // NodePorts are refused on an address that has just come, until the proxy has heard of it.
+        for (client, service) in [&lab.outside, &lab.client, &lab.node1]
+            .into_iter()
+            .flat_map(|client| [&served.local, &served.tcp, &served.udp].map(|it| (client, it)))
+        {
+            client.forgets(&target(service));
+        }
         lab.outside.reaches_as(&target(&served.local), &[local], Seen::Client);
         for service in [&served.tcp, &served.udp] {
             lab.outside.reaches(&target(service), &[&lab.a, &lab.b]);
