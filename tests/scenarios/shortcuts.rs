@@ -98,6 +98,7 @@ fn a_pods_own_routes_and_rules_see_the_service(lab: &Lab<'_>) {
         (format!("route # prohibit {backends}"), Some(&lab.b)),
         (format!("route # prohibit {services}"), None),
         (format!("route # {backends} dev eth0"), Some(&lab.b)),
+        ("route # {10.244.0.0/16|fd00:244::/32} dev eth0".into(), Some(&lab.b)),
         (format!("route # {backends} via {{10.244.1.12|fd00:244:1::12}}"), Some(&lab.b)),
         ("address # {10.244.2.21|fd00:244:2::21} dev lo".into(), Some(&lab.b)),
         (format!("xfrm policy # dst {backends} dir out"), Some(&lab.b)),

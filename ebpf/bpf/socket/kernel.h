@@ -40,6 +40,7 @@ struct in_ifaddr {
 	struct in_ifaddr *ifa_next;
 	__be32 ifa_local;
 	__be32 ifa_mask;
+	__u8 ifa_prefixlen;
 };
 struct in_device {
 	struct in_ifaddr *ifa_list;
@@ -49,6 +50,7 @@ struct in6_addr {
 };
 struct inet6_ifaddr {
 	struct in6_addr addr;
+	__u32 prefix_len;
 	struct list_head if_list;
 };
 struct inet6_dev {

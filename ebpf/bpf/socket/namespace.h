@@ -65,7 +65,8 @@ static __always_inline bool is_on_loopback_v4(struct net_device *loopback, __be3
 
 enum holding { LACKS, HOLDS, CANNOT_TELL };
 
-static __always_inline int holds_v4(struct net_device *device, __be32 address)
+// An address counts if its prefix is at most `length` long, which for IPv4 is that of the mapped form.
+static __always_inline int holds_v4(struct net_device *device, __be32 address, __u64 length)
 {
 	struct in_device *addresses = READ(device->ip_ptr);
 	struct in_ifaddr *entry = READ(addresses->ifa_list);
@@ -74,13 +75,13 @@ static __always_inline int holds_v4(struct net_device *device, __be32 address)
 		if (!entry)
 			return LACKS;
 		if (READ(entry->ifa_local) == address)
-			return HOLDS;
+			return 96 + READ(entry->ifa_prefixlen) <= length ? HOLDS : LACKS;
 		entry = READ(entry->ifa_next);
 	}
 	return CANNOT_TELL;
 }
 
-static __always_inline int holds_v6(struct net_device *device, const __be32 *address)
+static __always_inline int holds_v6(struct net_device *device, const __be32 *address, __u64 length)
 {
 	// Where IPv6 is a module, the type may be unknown.
 	if (!bpf_core_type_exists(struct inet6_ifaddr))
@@ -96,9 +97,10 @@ static __always_inline int holds_v6(struct net_device *device, const __be32 *add
 		link = READ(link->next);
 		if (link == head)
 			return LACKS;
-		read_kernel(held, sizeof(held), &CONTAINER(link, struct inet6_ifaddr, if_list)->addr);
+		struct inet6_ifaddr *entry = CONTAINER(link, struct inet6_ifaddr, if_list);
+		read_kernel(held, sizeof(held), &entry->addr);
 		if (same_address(held, address))
-			return HOLDS;
+			return READ(entry->prefix_len) <= length ? HOLDS : LACKS;
 	}
 	return CANNOT_TELL;
 }
@@ -107,5 +109,5 @@ static __always_inline bool is_on_loopback(struct net *net, const struct endpoin
 {
 	struct net_device *loopback = net->loopback_dev;
 
-	return is_ipv4(to) ? is_on_loopback_v4(loopback, to->address[3]) : holds_v6(loopback, to->address) != LACKS;
+	return is_ipv4(to) ? is_on_loopback_v4(loopback, to->address[3]) : holds_v6(loopback, to->address, 128) != LACKS;
 }

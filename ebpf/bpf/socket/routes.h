@@ -293,14 +293,20 @@ CHECKED_ALONE int leads_to_node(const struct survey *it)
 	if (READ(net->net_cookie) != node_cookie)
 		return false;
 	struct list_head *head = &peer->adj_list.upper, *link = READ(head->next);
-	if (link == head)
+	__u64 length = it->verdict.subnet.length;
+	if (link == head && length == 128)
 		return true;
 
-	// On a bridge, anyone could be the gateway.
-	struct net_device *bridge = READ(CONTAINER(link, struct netdev_adjacent, list)->dev);
+	// On a bridge, anyone could be the gateway. And in a subnet that is wider than the gateway's, the pod would look
+	// on its link for backends that are elsewhere.
+	if (length < 128 && !is_within(it->gateway, &it->verdict.subnet))
+		return false;
+	struct net_device *device = link == head ? peer : READ(CONTAINER(link, struct netdev_adjacent, list)->dev);
 	__u64 high = it->gateway.high, low = it->gateway.low;
 	struct endpoint gateway = { { bpf_htonl(high >> 32), bpf_htonl(high), bpf_htonl(low >> 32), bpf_htonl(low) } };
-	return (is_ipv4(&gateway) ? holds_v4(bridge, gateway.address[3]) : holds_v6(bridge, gateway.address)) == HOLDS;
+	if (is_ipv4(&gateway))
+		return holds_v4(device, gateway.address[3], length) == HOLDS;
+	return holds_v6(device, gateway.address, length) == HOLDS;
 }
 
 CHECKED_ALONE int walk_routes(struct survey *it, __u64 namespace)
