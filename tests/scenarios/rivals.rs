@@ -20,6 +20,7 @@ scenarios! {
     a_roll_back_in_which_both_run_needs_no_step: own_feature().in_one_mode(),
     a_kube_proxy_that_leaves_the_gate_needs_one_step: own_feature().in_one_mode(),
     a_gate_that_is_removed_comes_back: own_feature().in_one_mode(),
+    legacy_rules_are_noticed_without_iptables: own_feature().in_one_mode(),
     rules_that_cannot_be_removed_are_a_reason_not_to_be_ready: own_feature().in_one_mode(),
 }
 
@@ -143,6 +144,25 @@ fn a_gate_that_is_removed_comes_back(lab: &Lab<'_>) {
     drop(proxy);
     lab.outside.reaches(&web.balancer(), &[&lab.a]);
     assert!(all_rules(lab).contains("served-by-fairlead"));
+}
+
+fn legacy_rules_are_noticed_without_iptables(lab: &Lab<'_>) {
+    let start = || {
+        let mut command = lab.subject.command(&lab.node1);
+        command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).env("PATH", &lab.folder);
+        Proxy::spawn(&lab.node1, &mut command).synced(&Family::ALL)
+    };
+    lab.node1.sh("iptables-legacy --wait -t nat -N NEIGHBOUR");
+    let proxy = start();
+    lab.node1.gets_status(localhost(10256), "/readyz", 200);
+    let is_told = |proxy: Proxy<'_>| {
+        proxy.logs("cannot remove");
+        let reason = lab.node1.gets_status(localhost(10256), "/readyz", 503).1;
+        assert!(reason.contains("install iptables"), "{reason}");
+    };
+    drop(start_latecomer(lab, Subject::kube_proxy(Mode::Iptables(Variant::Legacy))));
+    is_told(proxy);
+    is_told(start());
 }
 
 fn rules_that_cannot_be_removed_are_a_reason_not_to_be_ready(lab: &Lab<'_>) {

@@ -1,6 +1,6 @@
 //! Looks for signs of a kube-proxy, at a cost that does not grow with the rules.
 
-use crate::dataplane::iptables::{Commands, Variant, hook_sizes, target_of};
+use crate::dataplane::iptables::{Commands, Variant, legacy, target_of};
 use crate::dataplane::nftables::Kernel;
 use crate::model::{Family, PerFamily};
 
@@ -41,14 +41,18 @@ impl Lookout {
         }
         for &family in &self.families {
             let commands = Commands { family, variant: Variant::Legacy };
-            let hooks = commands.may_have("nat").then(|| hook_sizes(family)).flatten();
+            let hooks = commands.may_have("nat").then(|| legacy::hook_sizes(family)).flatten();
             // A listing that fails, as it does while the lock is held, is made again at the next look.
             if hooks.is_none() {
                 self.in_legacy[family] = false;
             } else if (self.legacy_hooks[family] != hooks || afresh)
                 && let Some(rules) = commands.list_unless_busy("nat", "PREROUTING").await
             {
-                self.in_legacy[family] = rules.lines().any(|rule| target_of(rule) == Some(SERVICES));
+                self.in_legacy[family] = match rules.is_empty() {
+                    // Not even a policy was listed, so iptables is not installed.
+                    true => legacy::has_chain(family, "nat", SERVICES),
+                    false => rules.lines().any(|rule| target_of(rule) == Some(SERVICES)),
+                };
                 self.legacy_hooks[family] = hooks;
             }
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::Error;
 use super::chain::Table;
 use super::hooks::Hook;
+use super::{Error, legacy};
 use crate::dataplane::nftables::ForeignRule;
 use crate::dataplane::survey::Survey;
 use crate::model::Family;
@@ -93,11 +93,17 @@ impl Commands {
         if self.may_have(table) { self.try_list(table, chain).await.ok() } else { None }
     }
 
-    /// Empty if there is no such chain, and `None` if that cannot be told now, as another program holds the lock.
+    /// Empty if there is no such chain, and `None` if it cannot be listed now: another program holds the lock, or
+    /// the kernel has the chain and iptables is not installed.
     pub async fn list_unless_busy(self, table: &str, chain: &str) -> Option<String> {
         match if self.may_have(table) { self.try_list(table, chain).await } else { Ok(String::new()) } {
             Err(Error::Failed { message, .. }) if message.contains("holding the xtables lock") => None,
             Err(Error::TimedOut { .. }) => None,
+            Err(Error::Start { .. })
+                if self.variant == Variant::Legacy && legacy::has_chain(self.family, table, chain) =>
+            {
+                None
+            }
             listing => Some(listing.unwrap_or_default()),
         }
     }

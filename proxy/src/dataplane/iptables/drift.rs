@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 
 use super::chain::Table;
 use super::fixed::PORTMAP_MARK;
-use super::footprint::{self, Footprint};
 use super::hooks::BUILT_IN;
+use super::legacy::{self, Footprint};
 use super::{Error, Variant};
 use crate::dataplane::monitor::{Monitor, Touched};
 use crate::dataplane::nftables::is_about;
@@ -47,7 +47,7 @@ fn concern(message: &Message<'_>, family: Family) -> Touched {
 }
 
 fn footprints(family: Family) -> [Option<Footprint>; 2] {
-    Table::ALL.map(|table| footprint::of(family, table))
+    Table::ALL.map(|table| legacy::footprint(family, table))
 }
 
 impl Drift {
@@ -76,7 +76,7 @@ impl Drift {
                 let is_as_expected = |table: Table| {
                     let (before, after) = (before[table as usize], after[table as usize]);
                     match table == effect.table && result.is_ok() {
-                        true => footprint::entries(after) - footprint::entries(before) == effect.growth,
+                        true => legacy::entries(after) - legacy::entries(before) == effect.growth,
                         false => after == before,
                     }
                 };

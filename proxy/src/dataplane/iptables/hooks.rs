@@ -17,7 +17,7 @@ pub struct Hook {
 }
 
 const REFUSALS: &[&str] = &["KUBE-PROXY-FIREWALL", "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-FORWARD", ACCEPTS];
-/// The one chain whose verdicts could let pass what a policy blocks.
+/// The one chain whose verdicts could let pass to a backend what a policy blocks.
 pub const ACCEPTS: &str = "FL-FORWARD";
 pub const REFUSE: &str = "FL-REFUSE";
 

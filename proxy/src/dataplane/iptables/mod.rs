@@ -5,8 +5,8 @@ mod chain;
 mod commands;
 mod drift;
 mod fixed;
-mod footprint;
 mod hooks;
+pub mod legacy;
 mod listing;
 mod placing;
 mod rules;
@@ -28,10 +28,9 @@ pub use self::drift::Drift;
 use self::drift::Effect;
 use self::fixed::Guards;
 pub use self::fixed::{LOOPBACK_GUARD, PORTMAP_MARK};
-use self::footprint::entries_of_chain;
-pub use self::footprint::hook_sizes;
 pub use self::hooks::BUILT_IN;
 use self::hooks::{ACCEPTS, Places, REFUSE};
+use self::legacy::entries_of_chain;
 use self::placing::with_hooks;
 use self::saved::Saved;
 pub use self::saved::target_of;
@@ -168,7 +167,7 @@ impl Iptables {
         Table::ALL.into_iter().any(|table| {
             let own = self.written[table as usize].values().map(|digest| entries_of_chain(digest.rules)).sum();
             self.commands.variant == Variant::Legacy
-                && footprint::entries(footprint::of(self.commands.family, table)) < own
+                && legacy::entries(legacy::footprint(self.commands.family, table)) < own
         })
     }
 

@@ -1,27 +1,16 @@
 //! The rules of iptables-legacy that give a helper. Only the raw table can hold them.
-#![allow(unsafe_code)]
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::AsRawFd;
-
-use nix::libc;
 
 use super::{Reach, ports_of_match, target_names_a_helper, u16_at};
-use crate::model::{Family, Protocol};
+use crate::dataplane::iptables::legacy;
+use crate::model::Family;
 
 const TABLE: &str = "raw";
-const GET_INFO: libc::c_int = 64;
-const GET_ENTRIES: libc::c_int = 65;
-/// The size of `ipt_getinfo`, which ends with the table's size.
-const INFO: usize = 84;
-/// Where `ipt_get_entries` has the table's size, and the entries.
-const SIZE: usize = 32;
-const ENTRIES: usize = 40;
 /// A match or a target begins with its size, its name and its revision.
 const EXTENSION_HEADER: usize = 32;
 const INVERTED_PROTOCOL: u8 = 0x40;
-const ATTEMPTS: usize = 4;
 
 /// Offsets in `ipt_entry` and `ip6t_entry`.
 struct Layout {
@@ -43,28 +32,7 @@ pub(super) fn find(family: Family) -> io::Result<Vec<Reach>> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => return Ok(Vec::new()),
     }
-    // The kernel asks for another try if the table was replaced between the two calls.
-    let is_settled = |it: &io::Result<_>| !it.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
-    let table = (0..ATTEMPTS).map(|_| read(family)).find(is_settled).unwrap_or_else(|| read(family))?;
-    parse(family, &table[ENTRIES..]).ok_or(io::ErrorKind::InvalidData.into())
-}
-
-fn read(family: Family) -> io::Result<Vec<u8>> {
-    let socket = crate::node::socket_for((family.unspecified(), 0).into(), Protocol::Udp)?;
-    let ask = |question, buffer: &mut [u8]| {
-        buffer[..TABLE.len()].copy_from_slice(TABLE.as_bytes());
-        let (level, mut length) = (family.pick(libc::SOL_IP, libc::SOL_IPV6), buffer.len() as libc::socklen_t);
-        // SAFETY: the kernel reads and writes at most `length` bytes, which is the buffer's size.
-        let result =
-            unsafe { libc::getsockopt(socket.as_raw_fd(), level, question, buffer.as_mut_ptr().cast(), &mut length) };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-    };
-    let mut info = [0; INFO];
-    ask(GET_INFO, &mut info)?;
-    let size: [u8; 4] = *info.last_chunk().expect("it is longer");
-    let mut table = vec![0; ENTRIES + u32::from_ne_bytes(size) as usize];
-    table[SIZE..][..size.len()].copy_from_slice(&size);
-    ask(GET_ENTRIES, &mut table).map(|()| table)
+    parse(family, &legacy::read(family, TABLE)?).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 fn parse(family: Family, mut entries: &[u8]) -> Option<Vec<Reach>> {
