@@ -195,6 +195,14 @@ fn a_rule_that_the_edge_path_passes_by_is_found(lab: &Lab<'_>) {
     lab.node1.sh(&format!("iptables-nft -t raw -A PREROUTING -s {} -j DROP", lab.outside.addresses[V4]));
     lab.outside.reaches(&web.balancer(), &[&lab.b]);
     finds(lab, &[], 0, &[("warning: edge path", "PREROUTING in table raw")]);
+
+    lab.node1.sh("iptables-nft -t raw -F; iptables-nft -t nat -A POSTROUTING -d 10.244.2.0/24 -j MASQUERADE");
+    finds_nothing(lab);
+    lab.node1.sh("iptables-nft -t nat -I POSTROUTING ! -s 10.244.1.0/24 -d 10.244.2.0/24 -j SNAT --to 10.244.1.1");
+    finds(lab, &[], 0, &[("warning: edge path", "another source address in POSTROUTING in table nat")]);
+    lab.node1.sh("iptables-nft -t nat -F");
+    lab.node1.nft("table ip6 cni { chain out { type nat hook postrouting priority 100; snat to fd00:244:1::1; }; }");
+    finds(lab, &[], 0, &[("warning: edge path", "another source address in out in table cni")]);
 }
 
 fn another_user_of_the_masquerade_bit_is_found(lab: &Lab<'_>) {

@@ -8,7 +8,8 @@ scenarios! {
     a_cluster_ip_is_not_marked_as_leaving_the_cluster: without_edge()
         .not_relayed("relayed traffic is not forwarded")
         .except(|it| it == Subject::kube_proxy(Mode::Nftables), LAST_WINS),
-    an_inserted_snat_goes_first: without_edge().not_relayed("a relay shows its own address"),
+    an_inserted_snat_goes_first: except(has_edge, "the edge path passes by it, and doctor says so")
+        .not_relayed("a relay shows its own address"),
     other_packets_keep_their_mark_and_priority: without_edge(),
     a_new_flow_that_is_not_translated_keeps_its_mark: without_edge().differs("kube-proxy clears the bit"),
     a_take_over_opens_no_policy: own_feature().iptables_only(),

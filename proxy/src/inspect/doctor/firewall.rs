@@ -117,7 +117,7 @@ pub fn check_policies(rules: &Rules) -> Option<Finding> {
 pub fn check_edge(rules: &Rules, families: &[Journeys]) -> Option<Finding> {
     let mut taken = families.iter().flat_map(|it| &it.all).filter_map(|it| Some((it, it.edge_door?))).peekable();
     taken.peek()?;
-    let mut passed = Vec::new();
+    let (mut drops, mut snats) = (Vec::new(), Vec::new());
     for (journey, door) in taken {
         // Any client's, as a rule that keeps one out is lost too.
         let forwarded = Packet { source: None, ..journey.packet.clone() };
@@ -125,17 +125,23 @@ pub fn check_edge(rules: &Rules, families: &[Journeys]) -> Option<Finding> {
         let arriving = Packet { destination, port, is_translated: false, mark: None, ..forwarded.clone() };
         for (hook, packet) in [(Hook::Prerouting, &arriving), (Hook::Forward, &forwarded)] {
             for (table, base) in rules.at(packet.family, hook).filter(|(_, base)| !base.is_nat) {
-                passed.extend(Walk::new(table, base, packet).can_be(End::Refused).map(|chain| table.title(chain)));
+                drops.extend(Walk::new(table, base, packet).can_be(End::Refused).map(|chain| table.title(chain)));
             }
         }
+        // A masquerade would choose the address that the edge path does.
+        for (table, base) in rules.at(forwarded.family, Hook::Postrouting).filter(|(_, base)| base.is_nat) {
+            snats.extend(Walk::new(table, base, &forwarded).can_be(End::Translated).map(|chain| table.title(chain)));
+        }
     }
-    Some(if passed.is_empty() {
-        Finding::ok("edge path", "it passes by no rule that would drop its connections")
+    let leave_out = "take the device out of --ebpf-edge-devices";
+    let drops = (!drops.is_empty()).then(|| format!("be dropped in {}", some_of(drops)));
+    let snats = (!snats.is_empty()).then(|| format!("get another source address in {}", some_of(snats)));
+    let cure = if snats.is_some() { leave_out.into() } else { format!("use loadBalancerSourceRanges, or {leave_out}") };
+    let fates = Vec::from_iter(drops.into_iter().chain(snats));
+    Some(if fates.is_empty() {
+        Finding::ok("edge path", "it passes by no rule that would drop its connections or change their source")
     } else {
-        Finding::warning(
-            "edge path",
-            format!("it forwards connections that could be dropped in {}", some_of(passed)),
-            "if that is not wanted, use loadBalancerSourceRanges, or take the device out of --ebpf-edge-devices",
-        )
+        let message = format!("it forwards connections that could {}", fates.join(", or "));
+        Finding::warning("edge path", message, format!("if that is not wanted, {cure}"))
     })
 }

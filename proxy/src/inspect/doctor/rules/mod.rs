@@ -147,9 +147,9 @@ impl Action {
     /// What an iptables target does, if it decides the packet's fate.
     fn of_target(name: &str) -> Option<Self> {
         Some(Self::End(match name {
-            "ACCEPT" | "NFQUEUE" | "QUEUE" => End::Accepted,
+            "ACCEPT" | "NFQUEUE" | "QUEUE" | "MASQUERADE" => End::Accepted,
             "DROP" | "REJECT" => End::Refused,
-            "DNAT" | "REDIRECT" | "NETMAP" => End::Translated,
+            "DNAT" | "SNAT" | "REDIRECT" | "NETMAP" => End::Translated,
             "RETURN" => End::Returned,
             _ => return None,
         }))

@@ -8,6 +8,7 @@ use super::{Action, Base, Packet, Table};
 pub enum End {
     Accepted,
     Refused,
+    /// To an address that the rule chooses. A masquerade counts as accepted.
     Translated,
     Returned,
     /// At the iptables mode's jump to its Services.

@@ -83,7 +83,7 @@ impl Reader {
     /// `None` if the expression is not understood.
     fn read(&mut self, name: &str, data: Attributes<'_>, look_up: LookUp<'_>) -> Option<()> {
         match name {
-            "counter" | "log" | "notrack" | "masq" => {}
+            "counter" | "log" | "notrack" => {}
             "meta" if data.get(1).is_none() => self.store_meta(data),
             "ct" if data.get(1).is_none() => {}
             "meta" | "ct" | "payload" | "fib" => {
@@ -113,9 +113,8 @@ impl Reader {
             }
             "lookup" => self.look_up(data, look_up(text(data, 1))?)?,
             "reject" => self.act(Some(Action::End(End::Refused))),
-            "queue" => self.act(Some(Action::End(End::Accepted))),
-            "redir" => self.act(Some(Action::End(End::Translated))),
-            "nat" => self.act((number(data, 1)? == libc::NFT_NAT_DNAT as u32).then_some(Action::End(End::Translated))),
+            "queue" | "masq" => self.act(Some(Action::End(End::Accepted))),
+            "redir" | "nat" => self.act(Some(Action::End(End::Translated))),
             "target" => self.act(Action::of_target(text(data, 1))),
             "match" if text(data, 1) == "comment" => {}
             _ => return None,
