@@ -93,6 +93,8 @@ fn an_open_family_is_reported(lab: &Lab<'_>) {
     let _proxy = lab.start(&[]);
     let web = restricted(lab, lab.service("web", Tcp).exposed().to(&[&lab.a]), &["203.0.113.0/24"]);
     assert!(lab.event(&web, "UnrestrictedFamily").contains("no IPv6 range"));
+    let (status, text) = crate::node::fairlead(lab, &["status"]);
+    assert!(status == 1 && text.contains("WARNINGS") && text.contains("no IPv6 range"), "{text}");
 }
 
 fn a_node_that_holds_the_address_may_use_it(lab: &Lab<'_>) {

@@ -73,14 +73,16 @@ pub async fn gather(view: &View) -> Result<Status, String> {
         let mut left_out: Vec<Remark> =
             model.notices().filter(|it| it.leaves_something_out()).map(Into::into).collect();
         let families = Vec::from_iter(lanes.iter_mut().map(|lane| of_lane(model, lane, &mut left_out)));
-        let warnings = model.notices().filter(|it| it.is_about_a_lacking_node()).map(Remark::from);
+        let warnings = model.notices().filter(|it| !it.leaves_something_out()).map(Remark::from);
         (families, left_out, Vec::from_iter(warnings))
     };
     let (families, mut left_out, mut warnings) = view.inspector.ask(question).await?;
     left_out.extend(view.freshness.bad_files.lock().iter().map(|it| Remark::about_file("BadManifest", it)));
     warnings.extend(view.freshness.misspellings.lock().iter().map(|it| Remark::about_file("Misspelling", it)));
-    left_out.sort();
-    left_out.dedup();
+    for remarks in [&mut left_out, &mut warnings] {
+        remarks.sort();
+        remarks.dedup();
+    }
     let watches = view.freshness.staleness().into_iter();
     let not_ready = view.health.why_not_ready();
     Ok(Status {

@@ -275,12 +275,8 @@ impl Notice {
     pub(super) const NODE_WITHOUT_ADDRESS: &str = "NodeWithoutAddress";
 
     pub fn leaves_something_out(&self) -> bool {
-        ![Self::UNRESTRICTED_FAMILY, Self::RANGES_NOT_ENFORCED].contains(&self.reason)
-            && !self.is_about_a_lacking_node()
-    }
-
-    pub fn is_about_a_lacking_node(&self) -> bool {
-        [Self::NODE_NOT_FOUND, Self::NODE_WITHOUT_ADDRESS].contains(&self.reason)
+        ![Self::UNRESTRICTED_FAMILY, Self::RANGES_NOT_ENFORCED, Self::NODE_NOT_FOUND, Self::NODE_WITHOUT_ADDRESS]
+            .contains(&self.reason)
     }
 
     pub fn about_service(service: &Name, reason: &'static str, message: String) -> Self {
