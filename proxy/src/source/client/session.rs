@@ -79,8 +79,8 @@ impl Session {
         let (route, mut headers) = (&self.transport.route, self.profile.impersonation.clone());
         let issued = self.issued.as_ref().and_then(|issued| issued.authorization.as_ref());
         let authorization = issued.or(self.token.as_ref()).or(self.profile.authorization.as_ref());
-        // A proxy that forwards plain HTTP could read it.
-        if let Some(value) = authorization.filter(|_| route.forwarder().is_none()) {
+        // A proxy of any kind could read it in plain HTTP.
+        if let Some(value) = authorization.filter(|_| route.proxy.is_none() || route.server.is_tls()) {
             headers.insert(header::AUTHORIZATION, value.clone());
         }
         if let Some((user, password)) = route.forwarder().and_then(|proxy| proxy.login.as_ref()) {
@@ -202,6 +202,20 @@ mod tests {
         for (server, written) in [("https://one", "third"), ("https://two", "fourth"), ("junk", "fifth")] {
             save(folder.path(), server, json!({"token": written}));
             assert_eq!(token(session).await, "third");
+        }
+    }
+
+    #[tokio::test]
+    async fn no_proxy_sees_a_token() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        for (server, proxy) in ["http", "https"].into_iter().flat_map(|it| [(it, "http"), (it, "socks5")]) {
+            let cluster = json!({"server": format!("{server}://one"), "proxy-url": format!("{proxy}://two")});
+            let file = json!({"clusters": [{"cluster": cluster}], "users": [{"user": {"token": "secret"}}]});
+            fs::write(&path, file.to_string()).unwrap();
+            let mut session =
+                Session::open(Origin { kubeconfig: Some(path.to_path_buf()), master: None }).await.unwrap();
+            let is_sent = session.ticket().await.unwrap().headers.contains_key(header::AUTHORIZATION);
+            assert_eq!(is_sent, server == "https", "{server} through {proxy}");
         }
     }
 
