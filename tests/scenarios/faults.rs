@@ -164,6 +164,7 @@ fn a_write_is_not_taken_for_drift(lab: &Lab<'_>) {
     let web = lab.apply(lab.service("web", Tcp).exposed().sticky(60));
     lab.client.is_refused(&web.cluster());
     let web = lab.apply_endpoints(web.to(&[&lab.a, &lab.b]));
+    lab.client.forgets(&web.cluster());
     lab.client.reaches(&lab.apply_endpoints(web.clone().to(&[&lab.b])).cluster(), &[&lab.b]);
     lab.api.delete(&web.object);
     lab.client.reaches(&web.external(), &[lab.elsewhere]);

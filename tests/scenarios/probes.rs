@@ -23,6 +23,10 @@ fn wrong_answers_are_not_waited_away(lab: &Lab<'_>) {
         assert!(fails(&Target::at(address, 8080, Tcp), &lab.a).contains("from then on"));
     }
 
+    rules(&format!("numgen inc mod 100 99 dnat to {a}; drop"));
+    let leak = catch_unwind(AssertUnwindSafe(|| lab.client.is_dropped(&Target::at("198.51.100.4", 8080, Tcp))));
+    assert!(leak.expect_err("a leak has passed").downcast::<String>().unwrap().contains("from then on"));
+
     // On the way from a to a2, b is neither the old answer nor the new one.
     let target = Target::at("198.51.100.3", 8080, Tcp);
     rules(&format!("dnat to {a}"));

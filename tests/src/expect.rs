@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
+use std::thread::ScopedJoinHandle;
 
 use parking_lot::Mutex;
 
@@ -18,8 +19,10 @@ const COUNTED: usize = 100;
 /// Where a right answer could also be an old one, this many in a row show that the change has arrived. One unwanted
 /// backend among three passes for that once in ten million times.
 const IN_A_ROW: usize = 40;
-/// Refusals and drops that are counted. The kernel sends at most 50 ICMP errors in a burst.
-const COUNTED_FAILURES: usize = 8;
+/// This many silent probes at once show that a drop has arrived, and not that an answer is late.
+const SILENT_TOGETHER: usize = 8;
+/// Refusals that are counted. The kernel sends at most 50 ICMP errors in a burst.
+const COUNTED_REFUSALS: usize = 8;
 
 /// The source address that backends should see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,7 +175,7 @@ impl Host {
                 let outcome = change.probe_for_failure();
                 require(change.is_new(&outcome), outcome)
             });
-            (0..COUNTED_FAILURES).for_each(|_| change.count(&change.probe_for_failure()));
+            (0..COUNTED_REFUSALS).for_each(|_| change.count(&change.probe_for_failure()));
         }
     }
 
@@ -180,23 +183,27 @@ impl Host {
     pub fn is_dropped(&self, target: &Target) {
         let change = |address: &_| Change::new(self, *address, target.protocol, Expected::Failure(Outcome::Silent));
         let changes = Vec::from_iter(target.addresses.iter().map(change));
-        let mut has_arrived = vec![false; changes.len()];
-        eventually(&format!("{} gets silence from {target:?}", self.name), || {
-            // Silence takes time to observe, so the probes wait together.
-            let rounds: Vec<Vec<_>> = std::thread::scope(|scope| {
-                let round =
-                    |change| (0..COUNTED_FAILURES).map(move |_| scope.spawn(move || Change::probe_for_failure(change)));
-                let probes = Vec::from_iter(changes.iter().map(|change| Vec::from_iter(round(change))));
-                probes
-                    .into_iter()
-                    .map(|it| it.into_iter().map(|it| it.join().expect("a probe ends")).collect())
-                    .collect()
+        // Silence takes time to observe, so the probes wait together.
+        let round = |count: usize| -> Vec<Vec<Outcome>> {
+            std::thread::scope(|scope| {
+                let start = |change| (0..count).map(move |_| scope.spawn(move || Change::probe_for_failure(change)));
+                let probes = Vec::from_iter(changes.iter().map(|change| Vec::from_iter(start(change))));
+                let end = |probe: ScopedJoinHandle<'_, Outcome>| probe.join().expect("a probe ends");
+                probes.into_iter().map(|it| it.into_iter().map(end).collect()).collect()
+            })
+        };
+        if changes.iter().any(|change| change.old.as_ref() != Some(&change.new)) {
+            eventually(&format!("{} gets silence from {target:?}", self.name), || {
+                let rounds = round(SILENT_TOGETHER);
+                let old = changes
+                    .iter()
+                    .zip(&rounds)
+                    .flat_map(|(change, round)| round.iter().filter(|it| !change.is_new(it)));
+                require(old.count() == 0, &rounds)
             });
-            for ((change, outcomes), has_arrived) in changes.iter().zip(&rounds).zip(&mut has_arrived) {
-                outcomes.iter().filter(|_| *has_arrived).for_each(|outcome| change.count(outcome));
-                *has_arrived = 2 * outcomes.iter().filter(|outcome| change.is_new(outcome)).count() > outcomes.len();
-            }
-            require(rounds.iter().flatten().all(|outcome| *outcome == Outcome::Silent), &rounds)
-        });
+        }
+        for (change, outcomes) in changes.iter().zip(round(COUNTED)) {
+            outcomes.iter().for_each(|outcome| change.count(outcome));
+        }
     }
 }
