@@ -4,7 +4,15 @@
 set -euo pipefail
 suite=$1
 folder=$(realpath -m "$2")
-mirror=${DEBIAN_MIRROR:-http://deb.debian.org/debian}
+own_mirror() {
+    # shellcheck disable=SC1091,SC2016
+    . /etc/os-release && [[ $ID == debian ]] &&
+        apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $VERSION_CODENAME" | sed -n 1p | grep .
+}
+if ! mirror=${DEBIAN_MIRROR:-$(own_mirror)}; then
+    echo "apt knows no Debian mirror here; set DEBIAN_MIRROR to the address of one" >&2
+    exit 1
+fi
 keyring=${DEBIAN_KEYRING:-/usr/share/keyrings/debian-archive-keyring.gpg}
 
 apt=$(mktemp -d)
