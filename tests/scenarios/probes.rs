@@ -1,4 +1,4 @@
-//! The lab's own probes notice what they are there for.
+//! The lab's own probes notice what they are there for, and its set-up can be relied on.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -6,6 +6,7 @@ use crate::support::*;
 
 scenarios! {
     wrong_answers_are_not_waited_away: own_feature().in_one_mode(),
+    a_leaked_cluster_ip_is_freed_and_a_used_one_is_not: own_feature().in_one_mode(),
 }
 
 fn wrong_answers_are_not_waited_away(lab: &Lab<'_>) {
@@ -33,4 +34,25 @@ fn wrong_answers_are_not_waited_away(lab: &Lab<'_>) {
     lab.client.reaches(&target, &[&lab.a]);
     rules(&format!("numgen inc mod 1000 0 dnat to {b}; dnat to {a2}"));
     assert!(fails(&target, &lab.a2).contains("or still"));
+}
+
+fn a_leaked_cluster_ip_is_freed_and_a_used_one_is_not(lab: &Lab<'_>) {
+    let web = lab.service("web", Tcp);
+    for family in Family::ALL {
+        let leaked = json!({
+            "apiVersion": "networking.k8s.io/v1", "kind": "IPAddress",
+            "metadata": {"name": web.cluster_ips()[family]},
+            "spec": {"parentRef": {"group": "", "resource": "services", "namespace": "lab", "name": "gone"}},
+        });
+        let path = "/apis/networking.k8s.io/v1/ipaddresses";
+        // An earlier scenario may have leaked it for real.
+        let present = lab.api.get(path)["items"].as_array().unwrap().clone();
+        if !present.iter().any(|it| it["metadata"]["name"] == leaked["metadata"]["name"]) {
+            lab.api.must("POST", path, &leaked);
+        }
+    }
+    let mut twin = lab.apply(web).object;
+    twin["metadata"]["name"] = "twin".into();
+    let refusal = catch_unwind(AssertUnwindSafe(|| lab.api.apply(&twin))).expect_err("two Services share an address");
+    assert!(refusal.downcast::<String>().unwrap().contains("already allocated"));
 }

@@ -134,14 +134,8 @@ impl ControlPlane {
     #[track_caller]
     pub fn apply(&self, object: &Value) {
         let path = path_of(object);
-        let written = match object["kind"].as_str() {
-            Some("Service") => self.replace_current(&path, object),
-            _ => self.request("PUT", &path, object),
-        };
-        match written {
-            Ok(_) => {}
-            Err(error) if error.contains("NotFound") => _ = self.must("POST", &collection_of(object), object),
-            Err(error) => panic!("PUT {path}: {error}"),
+        while let Err(error) = self.write(&path, object) {
+            assert!(self.free_leaked_address(&error), "writing {path}: {error}");
         }
         if object.get("status").is_some() {
             self.must("PUT", &format!("{path}/status"), object);
@@ -201,6 +195,28 @@ impl ControlPlane {
         // The request runs on the runtime's own thread, which is in the fabric's namespace.
         let request = self.runtime.spawn(send(self.api().client.clone(), method, path.to_owned(), body.clone()));
         self.runtime.block_on(request).expect("the request ends")
+    }
+
+    fn write(&self, path: &str, object: &Value) -> Result<String, String> {
+        let replaced = match object["kind"].as_str() {
+            Some("Service") => self.replace_current(path, object),
+            _ => self.request("PUT", path, object),
+        };
+        match replaced {
+            Err(error) if error.contains("NotFound") => self.request("POST", &collection_of(object), object),
+            other => other,
+        }
+    }
+
+    /// The server's repair loop works from a cache. It may allocate the cluster IP of a Service that was just deleted,
+    /// and then holds it for a minute. Frees the address if `refusal` is about such a one.
+    fn free_leaked_address(&self, refusal: &str) -> bool {
+        let before = refusal.split_once(": provided IP is already allocated").map(|(before, _)| before);
+        let Some((_, address)) = before.and_then(|text| text.rsplit_once(' ')) else { return false };
+        let services = self.get("/api/v1/services");
+        let mut held = services["items"].as_array().expect("a list").iter().map(|it| &it["spec"]["clusterIPs"]);
+        let path = format!("/apis/networking.k8s.io/v1/ipaddresses/{address}");
+        !held.any(|ips| ips[0] == address || ips[1] == address) && self.request("DELETE", &path, &Value::Null).is_ok()
     }
 
     /// Without a version, the server may try an update on its stale cache first. That attempt keeps the NodePorts that
