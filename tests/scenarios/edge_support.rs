@@ -68,5 +68,5 @@ pub fn set_timeout(lab: &Lab<'_>, name: &str, seconds: u32) {
 }
 
 pub fn has_pins(lab: &Lab<'_>) -> bool {
-    lab.node1.sh("find /sys/fs/bpf").contains("edge-")
+    pins(&lab.node1).contains("edge-")
 }

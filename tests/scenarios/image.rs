@@ -101,7 +101,7 @@ fn the_charts_pod_serves_with_capabilities_alone(lab: &Lab<'_>) {
         lab.node1.sh(&format!("iptables-{} -t nat -S FL-SERVICES", variant.name()));
     }
     eventually("only the ebpf mode has pins", || {
-        let pins = lab.node1.sh("find /sys/fs/bpf");
+        let pins = pins(&lab.node1);
         require(
             if lab.subject.mode == Mode::Ebpf { pins.contains("getpeername4") } else { !pins.contains("fairlead") },
             pins,

@@ -96,3 +96,15 @@ pub fn outside_clients(lab: &Lab<'_>, family: Family, count: u16) -> Vec<IpAddr>
     };
     (1..=count).map(address).collect()
 }
+
+/// The names in a node's BPF file system, a line each. `find` would fail on a folder that goes while it looks.
+pub fn pins(node: &Host) -> String {
+    let (mut names, mut folders) = (String::new(), vec![format!("/proc/{}/root/sys/fs/bpf", node.pid()).into()]);
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir::<std::path::PathBuf>(folder).into_iter().flatten().flatten() {
+            names += &format!("{}\n", entry.file_name().display());
+            folders.push(entry.path());
+        }
+    }
+    names
+}
