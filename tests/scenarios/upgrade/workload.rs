@@ -225,6 +225,8 @@ impl Held<'_> {
         }
         assert_eq!(self.flows.ask(), self.answers, "the pinned UDP flows");
         assert_eq!(self.workload.picks(), self.picks, "affinity");
+        let twice = "nft list ruleset | sed -n '/ expires /{s/.*{//; s/^\\s*//; s/ timeout .*//; p}' | sort | uniq -d";
+        assert_eq!(lab.node1.sh(twice), "", "clients that are remembered twice");
 
         self.moving.reaches(&lab.b2);
         for address in leaving.cluster().addresses {

@@ -3,7 +3,7 @@
 
 use super::kernel::Outline;
 use super::sets::Set;
-use super::syntax::Chain;
+use super::syntax::{Chain, Statement};
 use super::{Error, Kernel, Nftables};
 use crate::model::Host;
 
@@ -22,10 +22,17 @@ impl Nftables {
         let mut wrote = false;
         // A client that is new between the reading of a dynamic set and the commit is forgotten, so that one is short.
         for sets in [planned, dynamic].into_iter().filter(|sets| !sets.is_empty()) {
-            let mut batch = self.batch();
+            let (mut batch, mut afterwards) = (self.batch(), self.batch());
             // A set can go only while no rule names it.
             batch.flush_table();
-            chains.iter().for_each(|chain| batch.append_rules(chain));
+            // During the commit an update does not find the copied element, and would add a second with the same key.
+            let must_wait = |chain: &Chain| match chain.rules.concat().as_slice() {
+                [Statement::Update(key, ..)] => sets.contains(&key.1),
+                _ => false,
+            };
+            for chain in chains {
+                if must_wait(chain) { &mut afterwards } else { &mut batch }.append_rules(chain);
+            }
             for &set in &sets {
                 batch.delete_set(set);
                 batch.add_set(set);
@@ -39,7 +46,9 @@ impl Nftables {
                 kernel.elements(self.family, set, |element, _| batch.add(&element))?;
             }
             let is_done = kernel.commit_whole(batch)?;
-            if !is_done {
+            if is_done {
+                kernel.commit(afterwards)?;
+            } else {
                 tracing::warn!(family = %self.family, "an old nft cannot list the table; raise net.core.wmem_max and restart");
             }
             wrote |= is_done;
