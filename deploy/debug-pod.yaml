@@ -9,7 +9,7 @@ metadata:
 spec:
   nodeName: "node.example"
   restartPolicy: Never
-  serviceAccountName: fairlead
+  automountServiceAccountToken: false
   hostNetwork: true
   enableServiceLinks: false
   priorityClassName: "system-node-critical"
@@ -38,10 +38,6 @@ spec:
               fieldPath: spec.nodeName
         - name: FAIRLEAD_PROXY_MODE
           value: nftables
-        - name: KUBERNETES_SERVICE_HOST
-          value: "api-server.example"
-        - name: KUBERNETES_SERVICE_PORT
-          value: "6443"
       securityContext:
         runAsUser: 0
         readOnlyRootFilesystem: true
@@ -72,10 +68,6 @@ spec:
               fieldPath: spec.nodeName
         - name: FAIRLEAD_PROXY_MODE
           value: nftables
-        - name: KUBERNETES_SERVICE_HOST
-          value: "api-server.example"
-        - name: KUBERNETES_SERVICE_PORT
-          value: "6443"
       securityContext:
         runAsUser: 0
         readOnlyRootFilesystem: true

@@ -173,6 +173,7 @@ spec:
             # To remove what the ebpf mode has pinned. The runtimes' AppArmor profile forbids that under /sys.
             - name: bpf
               mountPath: /host/bpf
+          # On the host's network this claims the port, so no second pod is scheduled beside it.
           ports:
             - name: metrics
               containerPort: 10249

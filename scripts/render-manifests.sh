@@ -12,4 +12,4 @@ render() {
 }
 
 render >"$out/fairlead.yaml"
-render --set debug.nodeName=node.example --show-only templates/debug-pod.yaml >"$out/debug-pod.yaml"
+render --set debug.nodeName=node.example,debug.anonymous=true --show-only templates/debug-pod.yaml >"$out/debug-pod.yaml"

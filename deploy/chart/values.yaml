@@ -18,6 +18,10 @@ apiServer:
 # apiServer, clusterCIDR, conntrack and metrics.address. `mode` still counts.
 existingConfigMap: ""
 
+# Fields of a KubeProxyConfiguration, for Fairlead alone. They beat existingConfigMap and the values here.
+# For example: {nodePortAddresses: [all]}
+configOverride: {}
+
 # Runs only on the nodes that have this label.
 canary:
   enabled: false
@@ -50,7 +54,7 @@ conntrack:
 # More flags for the agent.
 extraArgs: []
 
-# With existingConfigMap, the two ports must be those that it gives.
+# With existingConfigMap or configOverride, the two ports must be those that they give.
 health:
   port: 10256
 
@@ -73,6 +77,8 @@ monitoring:
 debug:
   # Runs `fairlead doctor` and `fairlead dump` once on this node.
   nodeName: ""
+  # Leaves out the service account, and so the check of the API server where no agent runs.
+  anonymous: false
 
 resources:
   requests:
@@ -90,3 +96,4 @@ updateStrategy:
   type: RollingUpdate
   rollingUpdate:
     maxUnavailable: 1
+    # Add `maxSurge: 1` to start each node's new pod before its old one ends. maxUnavailable is then 0.

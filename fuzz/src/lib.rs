@@ -26,6 +26,7 @@ pub fn manifests(bytes: &[u8]) {
 pub fn config(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     _ = file::parse(&text);
+    _ = file::parse_fields(&text);
     // This setting makes it read the file that the input names.
     if !text.contains("provideClusterInfo") {
         _ = kubeconfig::parse(bytes, "/".as_ref(), None);

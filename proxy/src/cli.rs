@@ -59,6 +59,7 @@ pub fn run() -> i32 {
             text.and_then(|text| std::fs::write(path, text)).map_err(agent::cannot("write the configuration"))
         }
         Task::Cleanup => runtime.block_on(handover::clean_up(&config)).map_err(Into::into),
+        Task::Uninstall => runtime.block_on(handover::uninstall(&config)).map_err(Into::into),
         Task::InitOnly => runtime.block_on(agent::initialise(&config)),
         Task::Serve => runtime.block_on(agent::run(&config, move || Config::from_matches(&matches))),
     };

@@ -60,6 +60,7 @@ fn the_api_server_accepts_each_mode_and_the_canary(lab: &Lab<'_>) {
         "canary": {"enabled": true}, "existingConfigMap": "kube-proxy", "apiServer": {"host": ""}, "tuneKernel": false,
         "debug": {"nodeName": "node1"}, "monitoring": {"dashboard": true, "labels": {"team": "network"}},
         "image": {"tag": 2, "pullSecrets": [{"name": "registry"}]}, "podAnnotations": {"note": "canary"},
+        "updateStrategy": {"rollingUpdate": {"maxSurge": "10%"}},
     });
     let objects = render(lab, canary);
     create(lab, &objects, &["--dry-run=server"]);
@@ -71,22 +72,28 @@ fn the_agent_accepts_every_flag_that_the_chart_passes(lab: &Lab<'_>) {
     let values = json!({
         "mode": "ebpf", "portRange": "40000+100", "metrics": {"address": "::1", "perService": true},
         "extraArgs": ["--masquerade-all"], "ebpf": {"edgeDevices": ["eth0"], "edgeHook": "tc"},
+        "configOverride": {"nodePortAddresses": ["all"], "conntrack": {"min": 2_000_000}},
+        "updateStrategy": {"rollingUpdate": {"maxSurge": 1}},
     });
     let objects = render(lab, values);
-    let flags = texts(&of_kind(&objects, "DaemonSet")["spec"]["template"]["spec"]["containers"][0]["args"]);
+    let container = &of_kind(&objects, "DaemonSet")["spec"]["template"]["spec"]["containers"][0];
     let (mut agent, path) = (lab.node1.command(program("fairlead")), lab.folder.join("effective.yaml"));
-    agent.env("FAIRLEAD_PROXY_MODE", "ebpf").args(flags.map(|flag| flag.replace("$(NODE_NAME)", "node1")));
+    agent.envs(list(&container["env"]).filter_map(|it| it["name"].as_str().zip(it["value"].as_str())));
+    agent.args(texts(&container["args"]).map(|flag| flag.replace("$(NODE_NAME)", "node1")));
     printed_by(agent.arg("--write-config-to").arg(&path));
 
     let config = &parse(&fs::read_to_string(path).unwrap())[0];
     assert_eq!([&config["portRange"], &config["metricsBindAddress"]], ["40000+100", "[::1]:10249"]);
     assert_eq!(config["nftables"]["masqueradeAll"], true);
+    assert_eq!(json!([config["nodePortAddresses"], config["conntrack"]["min"]]), json!([["all"], 2_000_000]));
 }
 
 fn values_that_cannot_work_are_refused(lab: &Lab<'_>) {
-    for (values, cure) in
-        [(json!({"mode": "ipvs"}), "mode must be"), (json!({"apiServer": {"host": ""}}), "set apiServer.host")]
-    {
+    for (values, cure) in [
+        (json!({"mode": "ipvs"}), "mode must be"),
+        (json!({"configOverride": {"mode": "ebpf"}}), "set mode"),
+        (json!({"apiServer": {"host": ""}}), "set apiServer.host"),
+    ] {
         let output = helm(lab, &values).output().unwrap();
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cure), "{output:?}");
     }

@@ -16,6 +16,8 @@ scenarios! {
     ports_come_from_the_range_and_a_full_range_waits: relay_only(),
     a_port_that_another_program_holds_is_passed_over: relay_only(),
     a_service_keeps_its_port_across_a_restart: relay_only(),
+    plain_nat_serves_while_no_relay_listens: relay_only(),
+    an_address_passes_between_services_without_a_loss: relay_only(),
     at_the_limit_new_flows_are_refused_and_open_ones_live: relay_only(),
     the_relays_ports_cannot_be_dialled: relay_only(),
     what_a_relay_cannot_do_is_an_event: relay_only(),
@@ -133,8 +135,9 @@ fn a_port_that_another_program_holds_is_passed_over(lab: &Lab<'_>) {
 fn a_service_keeps_its_port_across_a_restart(lab: &Lab<'_>) {
     let port_of = |service: &Service| {
         let rules = lab.node1.sh(&format!(
-            "nft list map ip fairlead address-cluster-backends | grep -F '{} '",
-            service.cluster_ips()[V4]
+            "nft list map ip fairlead address-cluster-backends | grep -o '{} [^,]*: {} [^,]*'",
+            service.cluster_ips()[V4],
+            lab.node1.addresses[V4]
         ));
         rules.rsplit(". ").next().unwrap().trim_matches(|it: char| !it.is_ascii_digit()).parse::<u16>().unwrap()
     };
@@ -153,6 +156,78 @@ fn a_service_keeps_its_port_across_a_restart(lab: &Lab<'_>) {
     let _proxy = lab.start(&["--proxy-port-range=61001-61003"]);
     assert_eq!(services.each_ref().map(port_of), [61003, 61001, 61002]);
     flow.reaches(&lab.a);
+}
+
+fn plain_nat_serves_while_no_relay_listens(lab: &Lab<'_>) {
+    let ranges = json!({"loadBalancerSourceRanges": ["192.0.2.96/28", "2001:db8::100/128"]});
+    let web = lab.apply(lab.service("web", Tcp).exposed().with(ranges).to(&[&lab.a, &lab.b]));
+    let sticky = lab.apply(lab.service("sticky", Tcp).sticky(600).to(&[&lab.a2]));
+    let signalling = lab.apply(lab.service("signalling", Sctp).to(&[&lab.a]));
+    let dns = lab.apply(lab.service("dns", Udp).to(&[&lab.a]));
+    let serves = |seen| {
+        lab.client.reaches_as(&web.cluster(), &[&lab.a, &lab.b], seen);
+        lab.client.reaches_as(&sticky.cluster(), &[&lab.a2], seen);
+        lab.outside.reaches_as(&web.balancer(), &[&lab.a, &lab.b], Seen::Masqueraded);
+        lab.node1.reaches(&web.node_port(&lab.node1), &[&lab.a, &lab.b]);
+        lab.client.is_dropped(&web.balancer());
+    };
+    let (proxy, flow) = (lab.start(&[]), PinnedUdp::open(&lab.client, &dns.cluster()));
+    serves(Seen::Masqueraded);
+    flow.reaches(&lab.a);
+    // What changes under the relay counts without it too.
+    let dns = lab.apply_endpoints(dns.to(&[&lab.b]));
+    flow.reaches(&lab.b);
+
+    let proxy = Traffic::survives(&lab.outside, &web.external(), &[&lab.a, &lab.b], || {
+        assert!(proxy.stop().success());
+        serves(Seen::Client);
+        flow.reaches(&lab.b);
+        lab.client.is_refused(&signalling.cluster());
+        lab.start(&[])
+    });
+    serves(Seen::Masqueraded);
+    // This flow still goes by NAT, and must move all the same.
+    lab.apply_endpoints(dns.to(&[&lab.a2]));
+    flow.reaches(&lab.a2);
+
+    drop(proxy);
+    serves(Seen::Client);
+}
+
+fn an_address_passes_between_services_without_a_loss(lab: &Lab<'_>) {
+    let [mut first, mut second] =
+        [("first", &lab.a), ("second", &lab.b)].map(|(name, it)| lab.service(name, Tcp).to(&[it]));
+    let shared = first.external();
+    let addresses = json!({"externalIPs": Vec::from_iter(shared.addresses.iter().map(SocketAddr::ip))});
+    (first, second) = (first.with(addresses.clone()), second.with(addresses));
+    let path = lab.folder.join("services.yaml");
+    let publish = |it: &Service| save(&path, &[it.objects(), vec![lab.node_object(&lab.node1)]].concat());
+    publish(&first);
+    let _proxy = start_on_manifests(lab, &path);
+    lab.outside.reaches(&shared, &[&lab.a]);
+
+    Traffic::survives(&lab.outside, &shared, &[&lab.a, &lab.b], || {
+        for (service, backend) in [(&second, "b"), (&first, "a")].into_iter().cycle().take(20) {
+            // A connection whose handshake is half done when the address moves: the relay has not seen its ACK.
+            lab.outside.nft("table inet late { chain c { type filter hook output priority 0; tcp sport 999 tcp flags == ack drop; }; }");
+            let address = shared.addresses[0];
+            let slow = lab.outside.client_socket(Some((V4.unspecified(), 999).into()), address, Tcp);
+            slow.connect(&address.into()).unwrap();
+            publish(service);
+            eventually("the address has moved", || {
+                let outcome = lab.client.probe(address, Tcp);
+                require(outcome.backend() == Some(backend), outcome)
+            });
+            slow.set_read_timeout(Some(stretched(Duration::from_secs(5)))).and_then(|()| slow.send(b"ping")).unwrap();
+            let mut greeting = [0; 2];
+            (&slow).read_exact(&mut greeting).expect("the connection that was on its way is served");
+            assert_eq!(&greeting, if backend == "a" { b"b " } else { b"a " });
+            lab.outside.nft("delete table inet late");
+        }
+    });
+    eventually("only the last Service's listener is left", || {
+        require(listeners(lab, Tcp).len() == 1, listeners(lab, Tcp))
+    });
 }
 
 fn at_the_limit_new_flows_are_refused_and_open_ones_live(lab: &Lab<'_>) {

@@ -17,9 +17,13 @@ labels:
   {{- end }}
 {{- end }}
 
+{{/* Not empty if a node's new pod starts beside its old one. */}}
+{{- define "fairlead.surges" -}}
+{{- if not (has (toString (dig "rollingUpdate" "maxSurge" 0 .Values.updateStrategy | default 0)) (list "0" "0%")) }}true{{ end }}
+{{- end }}
+
 {{/* What the agent's pod and the debug pod share. */}}
 {{- define "fairlead.pod" -}}
-serviceAccountName: {{ .Release.Name }}
 hostNetwork: true
 enableServiceLinks: false
 priorityClassName: {{ .Values.priorityClassName | quote }}
@@ -37,7 +41,10 @@ securityContext:
     type: spc_t
 {{- end }}
 
-{{/* What every container shares. Takes the root as `root`, and whether it needs CAP_SYS_ADMIN as `admin`. */}}
+{{/*
+What every container shares. Takes the root as `root`, whether it needs CAP_SYS_ADMIN as `admin`, and whether it goes
+without the API server as `anonymous`.
+*/}}
 {{- define "fairlead.container" -}}
 {{- $values := .root.Values -}}
 image: {{ printf "%s:%s" $values.image.repository (toString ($values.image.tag | default .root.Chart.AppVersion)) | quote }}
@@ -53,7 +60,14 @@ env:
   {{- end }}
   - name: FAIRLEAD_PROXY_MODE
     value: {{ $values.mode }}
-  {{- if not $values.existingConfigMap }}
+  {{- with $values.configOverride }}
+  {{- if hasKey . "mode" }}
+  {{- fail "set mode, and not configOverride.mode: the pod's mounts and capabilities depend on it" }}
+  {{- end }}
+  - name: FAIRLEAD_CONFIG_OVERRIDE
+    value: {{ toJson . | replace "$" "$$" | quote }}
+  {{- end }}
+  {{- if not (or $values.existingConfigMap .anonymous) }}
   - name: KUBERNETES_SERVICE_HOST
     value: {{ required "set apiServer.host to the API server's own address, or set existingConfigMap" $values.apiServer.host | quote }}
   - name: KUBERNETES_SERVICE_PORT
@@ -90,6 +104,9 @@ securityContext:
 {{- end }}
 {{- with .Values.portRange }}
 - --proxy-port-range={{ . }}
+{{- end }}
+{{- if include "fairlead.surges" . }}
+- --probe-socket=/probe/socket
 {{- end }}
 {{- if .Values.metrics.perService }}
 - --service-metrics

@@ -1,4 +1,5 @@
 {{- $bpf := eq .Values.mode "ebpf" -}}
+{{- $surges := include "fairlead.surges" . -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,7 +11,11 @@ spec:
       {{- include "fairlead.selector" . | nindent 6 }}
       k8s-app: kube-proxy
   updateStrategy:
-    {{- toYaml .Values.updateStrategy | nindent 4 }}
+    {{- $strategy := deepCopy .Values.updateStrategy }}
+    {{- if $surges }}
+    {{- $_ := set $strategy.rollingUpdate "maxUnavailable" 0 }}
+    {{- end }}
+    {{- toYaml $strategy | nindent 4 }}
   template:
     metadata:
       labels:
@@ -22,6 +27,7 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
+      serviceAccountName: {{ .Release.Name }}
       {{- include "fairlead.pod" . | nindent 6 }}
       nodeSelector:
         {{- merge dict .Values.nodeSelector (ternary .Values.canary.nodeLabel dict .Values.canary.enabled) | toYaml | nindent 8 }}
@@ -55,9 +61,15 @@ spec:
             {{- include "fairlead.args" . | nindent 12 }}
           {{- include "fairlead.container" (dict "root" . "admin" $bpf) | nindent 10 }}
           {{- include "fairlead.mounts" (dict "root" . "bpf" $bpf) | nindent 10 }}
+          {{- if $surges }}
+            - name: probe
+              mountPath: /probe
+          {{- else }}
+          # On the host's network this claims the port, so no second pod is scheduled beside it.
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
+          {{- end }}
           # Not /healthz, which also fails while the node drains.
           livenessProbe:
             httpGet:
@@ -66,10 +78,21 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 12
           readinessProbe:
+            {{- if $surges }}
+            # The port would be answered by the old pod.
+            exec:
+              command: [fairlead, ready, /probe/socket]
+            timeoutSeconds: 5
+            {{- else }}
             httpGet:
               path: /readyz
               port: {{ .Values.health.port }}
+            {{- end }}
             periodSeconds: 2
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
       {{- include "fairlead.volumes" (dict "root" . "bpf" $bpf) | nindent 6 }}
+      {{- if $surges }}
+        - name: probe
+          emptyDir: {}
+      {{- end }}

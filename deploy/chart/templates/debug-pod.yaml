@@ -8,6 +8,12 @@ metadata:
 spec:
   nodeName: {{ .Values.debug.nodeName | quote }}
   restartPolicy: Never
+  {{- $anonymous := .Values.debug.anonymous }}
+  {{- if $anonymous }}
+  automountServiceAccountToken: false
+  {{- else }}
+  serviceAccountName: {{ .Release.Name }}
+  {{- end }}
   {{- include "fairlead.pod" . | nindent 2 }}
   containers:
     # It tries each mode in a network namespace of its own, which takes CAP_SYS_ADMIN.
@@ -19,11 +25,11 @@ spec:
         {{- if .Values.existingConfigMap }}
         - --config=/var/lib/kube-proxy/config.conf
         {{- end }}
-      {{- include "fairlead.container" (dict "root" . "admin" true) | nindent 6 }}
+      {{- include "fairlead.container" (dict "root" . "admin" true "anonymous" $anonymous) | nindent 6 }}
       {{- include "fairlead.mounts" (dict "root" . "bpf" true) | nindent 6 }}
     - name: dump
       command: [fairlead, dump]
-      {{- include "fairlead.container" (dict "root" . "admin" false) | nindent 6 }}
+      {{- include "fairlead.container" (dict "root" . "admin" false "anonymous" $anonymous) | nindent 6 }}
       {{- include "fairlead.mounts" (dict "root" . "bpf" false) | nindent 6 }}
   {{- include "fairlead.volumes" (dict "root" . "bpf" true) | nindent 2 }}
 {{- end }}

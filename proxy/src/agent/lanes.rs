@@ -80,6 +80,11 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The relay, if it is the mode's own.
+    pub fn relay(&self) -> Option<Arc<Relay>> {
+        self.relay.clone().filter(|_| self.config.mode == Mode::Userspace)
+    }
+
     pub fn lanes(&self, shared: &Shared) -> Vec<Lane> {
         let lane = |family| {
             let held =
@@ -105,7 +110,7 @@ impl<'a> Builder<'a> {
             edge_ports: self.edge.as_ref().map(|keeper| keeper.settings.ports),
         };
         let tables = Swept { inner: Nftables::new(kernel, family, options), sweeper, family };
-        let mut dataplane: Box<dyn Dataplane> = match self.relay.clone().filter(|_| options.relay) {
+        let mut dataplane: Box<dyn Dataplane> = match self.relay() {
             Some(relay) => Box::new(Userspace::new(tables, relay, config.port_range)),
             None => Box::new(tables),
         };

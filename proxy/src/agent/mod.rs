@@ -29,7 +29,7 @@ use crate::{handover, node, serve};
 
 const QUEUED_MESSAGES: usize = 256;
 const QUEUED_QUERIES: usize = 16;
-/// How long a stop waits for the write and the sweep that are under way.
+/// How long a stop waits for the write and the sweep that are under way, and for relayed connections.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
@@ -127,6 +127,9 @@ impl Agent {
         let client = start_source(config, sink.clone(), &metrics, &freshness).await?;
         let builder = Builder::new(config, sweeper.clone(), metrics.clone(), Some(sink)).await?;
         tokio::spawn(node::bridges::watch());
+        if let Some(path) = &config.probe_socket {
+            serve::probe_socket::spawn(path, health.clone()).map_err(cannot("listen on --probe-socket"))?;
+        }
 
         let (runtime, reporter) = (Handle::current(), Reporter::new(node_name.clone(), metrics.clone(), client));
         let shared = sync::Shared {
@@ -152,9 +155,11 @@ impl Agent {
             min_sync_period: config.min_sync_period,
         };
         let families = sync_loop.lanes.iter().map(|lane| lane.family).collect();
+        let relay = builder.relay();
         let syncing = tokio::task::spawn_blocking(move || {
             sync_loop.run();
             shared.sweeper.finish();
+            relay.inspect(|relay| relay.limits.wait_for_connections());
         });
         let (inspector, surveyor) = (Inspector(inspector), builder.surveyor());
         let view = Arc::new(View { config: config.clone(), health, metrics, freshness, inspector, surveyor });
@@ -165,7 +170,8 @@ impl Agent {
     async fn write(&self) -> Result<(), Error> {
         let config = &self.view.config;
         // The lock must outlast the listeners and any write still under way, so it goes with the process.
-        let lock = Box::leak(Box::new(standby::until_free(config).await.map_err(cannot("take the node's lock"))?));
+        let lock = standby::until_free(config, &self.view.health).await.map_err(cannot("take the node's lock"))?;
+        let lock = Box::leak(Box::new(lock));
         config.tuning.apply();
         self.role.send_replace(Role::Writing);
         self.reporter.announce(false, "Starting", format!("Fairlead serves Services in {} mode", config.mode.name()));

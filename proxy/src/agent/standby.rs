@@ -8,25 +8,29 @@ use tracing::warn;
 use crate::config::Config;
 use crate::handover::kube_proxy;
 use crate::node::lock::WriterLock;
+use crate::serve::health::{Health, Rival};
 
 /// It varies, so that two that have let go for each other do not meet again.
 const RETRY: Duration = Duration::from_millis(100);
 
-pub async fn until_free(config: &Config) -> io::Result<WriterLock> {
-    let mut last_rival = "";
+pub async fn until_free(config: &Config, health: &Health) -> io::Result<WriterLock> {
     loop {
         let rival = match WriterLock::try_take()? {
-            None => "another Fairlead",
+            None => Rival::Fairlead,
             // With the lock held, whatever answers on the proxy's ports is no Fairlead.
-            Some(_) if kube_proxy::is_running(config).await => "kube-proxy",
-            Some(lock) if lock.has_usual_name => return Ok(lock),
+            Some(_) if kube_proxy::is_running(config).await => Rival::KubeProxy,
             Some(lock) => {
-                warn!("a program that is not root's holds the socket @fairlead, and is ignored; find it with ss -xap");
+                if !lock.has_usual_name {
+                    warn!(
+                        "a program that is not root's holds the socket @fairlead, and is ignored; find it with ss -xap"
+                    );
+                }
+                health.set_rival(None);
                 return Ok(lock);
             }
         };
-        if std::mem::replace(&mut last_rival, rival) != rival {
-            warn!("{rival} runs on this node; standing by to take over when it ends");
+        if health.set_rival(Some(rival)) != Some(rival) {
+            warn!("{} runs on this node; standing by to take over when it ends", rival.name());
         }
         tokio::time::sleep(RETRY.mul_f32(0.5 + fastrand::f32())).await;
     }

@@ -20,6 +20,9 @@ const ZERO_IS_BLANK: [&str; 5] = ["syncPeriod", "configSyncPeriod", "qps", "burs
 pub struct File {
     /// By dotted path, in the syntax of the matching flag. Blank fields are left out.
     pub fields: BTreeMap<String, String>,
+    /// The paths of the blank fields.
+    pub blanks: Vec<String>,
+    pub unknown: Vec<String>,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -54,13 +57,29 @@ pub fn parse(text: &str) -> Result<File, String> {
     Ok(file)
 }
 
+/// Some of the file's fields, which need no `apiVersion` or `kind`.
+pub fn parse_fields(text: &str) -> Result<File, String> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple(text).map_err(|it| it.without_snippet().to_string())?;
+    let mut file = File::default();
+    for document in documents.iter().filter(|document| !document.is_null()) {
+        let fields =
+            document.as_object().ok_or("must be fields in YAML or JSON, such as `nodePortAddresses: [all]`")?;
+        let own = fields.iter().filter(|(key, _)| !["apiVersion", "kind"].contains(&key.as_str()));
+        own.for_each(|(key, value)| file.take(key.clone(), value));
+    }
+    Ok(file)
+}
+
 impl File {
     fn take(&mut self, path: String, value: &Value) {
         let fields = || OPTIONS.iter().flat_map(|option| SECTIONS.map(|section| (option, option.field_in(section))));
         let is_section = fields().any(|(_, field)| field.starts_with(&format!("{path}.")));
         match (fields().find(|(_, field)| *field == path && !field.is_empty()), value) {
             (Some((option, _)), _) => match text_of(option, value) {
-                Ok(text) => self.fields.extend(text.map(|text| (path, text))),
+                Ok(Some(text)) => _ = self.fields.insert(path, text),
+                // No gates is no change to the others.
+                Ok(None) if value.is_object() => {}
+                Ok(None) => self.blanks.push(path),
                 Err(wanted) => self.errors.push(format!("invalid value {value} for {path}: must be {wanted}")),
             },
             (None, Value::Object(inner)) if is_section => {
@@ -68,7 +87,7 @@ impl File {
             }
             (None, Value::Null) if is_section => {}
             (None, _) if is_section => self.errors.push(format!("invalid value {value} for {path}: must be a map")),
-            (None, _) => self.warnings.push(format!("the field {path:?} is unknown or removed, and has no effect")),
+            (None, _) => self.unknown.push(path),
         }
     }
 }
@@ -86,7 +105,7 @@ fn text_of(option: &Opt, value: &Value) -> Result<Option<String>, &'static str> 
         (Kind::Gates, Value::Object(gates)) => {
             gates.iter().map(|(name, on)| format!("{name}={on}")).collect::<Vec<_>>().join(",")
         }
-        (Kind::Text, _) => return Err("a string; put it in quotes"),
+        (Kind::Text | Kind::Fields, _) => return Err("a string; put it in quotes"),
         (Kind::Duration, _) => return Err("a duration with a unit, such as 30s"),
         (Kind::Bool, _) => return Err("true or false, without quotes"),
         (Kind::Integer | Kind::Number, _) => return Err("a number, without quotes"),
@@ -121,7 +140,8 @@ pub fn configz(text: impl Fn(&Opt) -> String) -> Value {
     for (option, value) in fields(text) {
         let mut put = |path: &str, value: &Value| set(&mut document, path, value.clone());
         match option.field {
-            "portRange" | "ipvs.syncPeriod" | "ipvs.minSyncPeriod" => {}
+            // kube-proxy shows none of these, so they appear only when they are set.
+            "portRange" | "ipvs.syncPeriod" | "ipvs.minSyncPeriod" if value == option.default => {}
             "windowsRunAsService" => put("Windows.RunAsService", &value),
             "clusterCIDR" => put("DetectLocal.ClusterCIDRs", &list(value.as_str().unwrap_or_default())),
             "*.masqueradeAll" => put("Linux.MasqueradeAll", &value),
@@ -145,7 +165,7 @@ fn fields(text: impl Fn(&Opt) -> String) -> impl Iterator<Item = (&'static Opt, 
             Kind::Number => json!(text.parse::<f64>().ok()),
             Kind::List => list(&text),
             Kind::Gates => json!(values::gates(&text).ok()),
-            Kind::Text | Kind::Duration | Kind::Any => json!(text),
+            Kind::Text | Kind::Duration | Kind::Fields | Kind::Any => json!(text),
         };
         (option, value)
     })

@@ -24,6 +24,7 @@ fn argument(option: &Opt) -> Arg {
     match option.kind {
         Kind::Bool => argument.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
         Kind::List | Kind::Gates => argument.value_name("LIST").action(ArgAction::Append),
+        Kind::Fields => argument.value_name("YAML").action(ArgAction::Append),
         Kind::Integer | Kind::Number => argument.value_name("NUMBER").allow_hyphen_values(true),
         Kind::Duration => argument.value_name("DURATION").allow_hyphen_values(true),
         Kind::Text | Kind::Any => argument.value_name("TEXT").allow_hyphen_values(true),
@@ -35,6 +36,10 @@ pub fn normalise(argument: OsString) -> OsString {
     let Some(text) = argument.to_str().filter(|text| text.starts_with("--")) else { return argument };
     let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
     (name.replace('_', "-") + value).into()
+}
+
+pub fn repeated<'a>(matches: &'a ArgMatches, flag: &str) -> impl Iterator<Item = &'a String> {
+    matches.try_get_many(flag).ok().flatten().into_iter().flatten()
 }
 
 /// The flag's text if it was given. A repeated list is joined by commas.

@@ -1,4 +1,4 @@
-//! What was given for each option, and by whom: the flag, the file or the environment.
+//! What was given for each option, and by whom: the flag, the file, an override or the environment.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -6,11 +6,13 @@ use std::fmt;
 use clap::ArgMatches;
 
 use super::file::{self, File};
-use super::options::{Effect, Kind, OPTIONS, Opt};
+use super::options::{Effect, Kind, OPTIONS, Opt, SECTIONS};
 use super::{flags, values};
 
 /// Beats the flag and the file, so that a canary can share the cluster's ConfigMap.
 pub const MODE_VARIABLE: &str = "FAIRLEAD_PROXY_MODE";
+/// The same for any field of the file.
+pub const OVERRIDE_VARIABLE: &str = "FAIRLEAD_CONFIG_OVERRIDE";
 
 #[derive(Default)]
 pub struct Given {
@@ -24,8 +26,12 @@ fn key(option: &Opt) -> &'static str {
     if option.flag.is_empty() { option.field } else { option.flag }
 }
 
+fn section_of(mode: &str) -> &'static str {
+    if mode == "nftables" || mode == "ebpf" { "nftables" } else { "iptables" }
+}
+
 impl Given {
-    pub fn gather(matches: &ArgMatches, mode_variable: Option<String>) -> Self {
+    pub fn gather(matches: &ArgMatches, variable: impl Fn(&str) -> Option<String>) -> Self {
         let mut given = Self::default();
         for option in OPTIONS {
             given
@@ -37,9 +43,15 @@ impl Given {
         {
             given.merge(file);
         }
-        if let Some(mode) = mode_variable.filter(|mode| !mode.is_empty()) {
-            given.texts.insert("proxy-mode", (mode, MODE_VARIABLE.into()));
+        let mode = variable(MODE_VARIABLE).filter(|mode| !mode.is_empty());
+        let of_flags = flags::repeated(matches, "config-override").map(|text| (text.clone(), "--config-override"));
+        for (text, origin) in of_flags.chain(variable(OVERRIDE_VARIABLE).map(|text| (text, OVERRIDE_VARIABLE))) {
+            match file::parse_fields(&text) {
+                Ok(fields) => given.replace(fields, origin, mode.as_deref()),
+                Err(cause) => given.errors.push(format!("invalid value {text:?} for {origin}: {cause}")),
+            }
         }
+        given.texts.extend(mode.map(|mode| ("proxy-mode", (mode, MODE_VARIABLE.into()))));
         given.check_the_inert();
         given
     }
@@ -71,13 +83,13 @@ impl Given {
     }
 
     fn merge(&mut self, mut file: File) {
-        let is_nftables = file.fields.get("mode").is_some_and(|mode| mode == "nftables" || mode == "ebpf");
+        let section = section_of(file.fields.get("mode").map_or("", |mode| mode));
         let mut overridden = Vec::new();
         for option in OPTIONS {
             if option.effect == Effect::FileWins {
                 overridden.extend(self.texts.remove(key(option)).map(|(_, origin)| origin));
             }
-            let field = option.field_in(if is_nftables { "nftables" } else { "iptables" });
+            let field = option.field_in(section);
             if let Some(text) = file.fields.remove(&field)
                 && self.texts.get(key(option)).is_none_or(|(text, _)| text.is_empty())
             {
@@ -90,6 +102,28 @@ impl Given {
         }
         self.errors.extend(file.errors);
         self.warnings.extend(file.warnings);
+        let is_unknown = |path| format!("the field {path:?} is unknown or removed, and has no effect");
+        self.warnings.extend(file.unknown.iter().map(is_unknown));
+    }
+
+    /// An override is written for Fairlead alone, so a field that it does not know is a mistake.
+    fn replace(&mut self, mut fields: File, origin: &str, mode: Option<&str>) {
+        self.errors.extend(fields.errors.iter().map(|error| format!("{origin}: {error}")));
+        self.errors.extend(fields.unknown.iter().map(|path| format!("{origin}: the field {path:?} is unknown")));
+        let own = section_of(mode.or(fields.fields.get("mode").map(|it| &**it)).unwrap_or(self.text("proxy-mode")));
+        // Either section counts, and the mode's own comes last.
+        let sections = SECTIONS.into_iter().filter(|section| *section != own).chain([own]);
+        for (option, field) in sections.flat_map(|section| OPTIONS.iter().map(move |it| (it, it.field_in(section)))) {
+            if let Some(mut text) = fields.fields.remove(&field) {
+                if option.kind == Kind::Gates && !self.text(key(option)).is_empty() {
+                    text = format!("{},{text}", self.text(key(option)));
+                }
+                self.texts.insert(key(option), (text, format!("{field} in {origin}")));
+            } else if let Some(index) = fields.blanks.iter().position(|blank| *blank == field) {
+                fields.blanks.swap_remove(index);
+                self.texts.remove(key(option));
+            }
+        }
     }
 
     fn check_the_inert(&mut self) {

@@ -17,7 +17,7 @@ use clap::ArgMatches;
 use serde_json::Value;
 
 pub use self::flags::{normalise, with_flags, with_some_flags};
-use self::given::{Given, MODE_VARIABLE};
+use self::given::Given;
 pub use self::port_range::{PortRange, PortRangeError};
 use self::values::*;
 use crate::dataplane::ebpf::Scope;
@@ -63,6 +63,7 @@ pub enum Task {
     Serve,
     InitOnly,
     Cleanup,
+    Uninstall,
     WriteConfig(PathBuf),
 }
 
@@ -85,6 +86,7 @@ pub struct Config {
     pub sync_period: Duration,
     pub min_sync_period: Duration,
     pub listening: Listening,
+    pub probe_socket: Option<PathBuf>,
     pub tuning: Tuning,
     pub verbosity: u32,
     pub json_logs: bool,
@@ -134,7 +136,7 @@ impl Config {
     }
 
     pub fn from_matches(matches: &ArgMatches) -> Result<Self, Invalid> {
-        let mut given = Given::gather(matches, std::env::var(MODE_VARIABLE).ok());
+        let mut given = Given::gather(matches, |name| std::env::var(name).ok());
         config(&mut given).filter(|_| given.errors.is_empty()).ok_or(Invalid(given.errors))
     }
 }
@@ -172,6 +174,7 @@ fn config(given: &mut Given) -> Option<Config> {
         sync_period,
         min_sync_period,
         listening: listening?,
+        probe_socket: path(given, "probe-socket"),
         tuning: tuning?,
         verbosity: verbosity?,
         json_logs: json_logs?,
@@ -187,11 +190,12 @@ fn path(given: &Given, flag: &str) -> Option<PathBuf> {
 }
 
 fn task(given: &mut Given) -> Option<Task> {
-    let [cleanup, init_only] = ["cleanup", "init-only"].map(|flag| given.parse(flag, boolean));
-    Some(match (path(given, "write-config-to"), cleanup?, init_only?) {
+    let [uninstall, cleanup, init_only] = ["uninstall", "cleanup", "init-only"].map(|flag| given.parse(flag, boolean));
+    Some(match (path(given, "write-config-to"), uninstall?, cleanup?, init_only?) {
         (Some(path), ..) => Task::WriteConfig(path),
-        (_, true, _) => Task::Cleanup,
-        (_, _, true) => Task::InitOnly,
+        (_, true, ..) => Task::Uninstall,
+        (_, _, true, _) => Task::Cleanup,
+        (.., true) => Task::InitOnly,
         _ => Task::Serve,
     })
 }

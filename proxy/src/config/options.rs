@@ -10,6 +10,8 @@ pub enum Kind {
     Duration,
     List,
     Gates,
+    /// Some fields of the file, in YAML. The flag may be repeated.
+    Fields,
     /// Has no effect here, and takes several forms upstream.
     Any,
 }
@@ -93,6 +95,7 @@ options! {
     }
     FlagWins {
         "config" "" Text "" "A KubeProxyConfiguration file, which replaces kube-proxy's own configuration flags";
+        "config-override" "" Fields "" "Fields of a KubeProxyConfiguration, in YAML or JSON, that beat the file and the flags. Also FAIRLEAD_CONFIG_OVERRIDE";
         "hostname-override" "hostnameOverride" Text "" "This node's name [default: the host name]";
         "master" "" Text "" "The API server's URL, in place of the kubeconfig's";
         "manifests" "" Text "" "Read objects from this file or folder, and follow its changes, in place of an API server";
@@ -109,11 +112,13 @@ options! {
         "ebpf-edge-udp" "" Bool "false" "Let the edge path forward UDP too";
         "ebpf-edge-max-flows" "" Integer "262144" "How many flows the edge path carries at once. Further ones go through netfilter";
         "service-metrics" "" Bool "false" "Count connections by Service port and backend, and rejects and drops by Service";
+        "probe-socket" "" Text "" "Answer `fairlead ready` at this path, also while standing by";
         "v" "logging.verbosity" Integer "0" "Log verbosity. From 4, every sync and sweep is logged";
         "logging-format" "logging.format" Text "text" "text or json";
         "write-config-to" "" Text "" "Write the effective configuration to this file, and exit";
         "init-only" "" Bool "false" "Apply the kernel settings and check the mode's needs, and exit";
         "cleanup" "" Bool "false" "Remove what Fairlead and kube-proxy have left on the node, and exit";
+        "uninstall" "" Bool "false" "Wait until the agent has ended and kube-proxy serves, remove what Fairlead has left, and exit";
         "version" "" Bool "false" "Print the version, and exit";
     }
     None {

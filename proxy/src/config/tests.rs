@@ -104,3 +104,60 @@ fn files_as_people_save_them_give_the_clean_result() {
         assert_eq!((&config.document, config.udp_timeout.as_secs()), (&wanted, 120), "{variant}");
     }
 }
+
+#[test]
+fn an_override_beats_the_file_and_the_flags() {
+    let text = format!(
+        "{HEAD}clusterCIDR: 10.0.0.0/8\nnodePortAddresses: [10.0.0.0/8]\niptables: {{syncPeriod: 5s}}
+featureGates: {{PreferSameTrafficDistribution: false}}"
+    );
+    let overrides = [
+        "--proxy-port-range=1-2",
+        "--config-override={nodePortAddresses: [all], mode: nftables, portRange: 3-4, clusterCIDR: ''}",
+        "--config-override=\u{feff}# why\r\n---\r\nfeatureGates:\r\n  KubeProxyNFTablesLocalhostNodePorts: true\r\n---\r\n",
+        r#"--config-override={"iptables": {"masqueradeAll": true, "masqueradeBit": 1}, "nftables.masqueradeBit": 2}"#,
+        "--config-override=featureGates: {}",
+        "--config-override=",
+    ];
+    let Config { mode, settings, sync_period, configz, warnings, .. } = with_file(&text, &overrides).unwrap();
+    assert_eq!((mode, sync_period.as_secs(), warnings), (Mode::Nftables, 5, vec![]));
+    assert_eq!((settings.localhost_node_ports, settings.node_hints), (true, false));
+    assert_eq!((settings.masquerade_all, settings.masquerade_bit), (true, 2));
+    let shown = &configz["kubeproxy.config.k8s.io"];
+    let shown = [&shown["NodePortAddresses"], &shown["PortRange"], &shown["DetectLocal"]["ClusterCIDRs"]];
+    assert_eq!(serde_json::json!(shown), serde_json::json!([["all"], "3-4", []]));
+}
+
+#[test]
+fn every_field_of_the_file_can_be_overridden() {
+    let flags = ["--proxy-mode=nftables", "--cluster-cidr=10.0.0.0/8", "--conntrack-min=7", "-v=3", "--masquerade-all"];
+    let wanted = Config::from_flags(flags).unwrap();
+    let all_fields = format!("--config-override={}", wanted.document);
+    let config = with_file(&format!("{HEAD}portRange: 1-2\nbindAddress: 10.0.0.1"), &[&all_fields]).unwrap();
+    assert_eq!((config.document, config.configz), (wanted.document, wanted.configz));
+}
+
+#[test]
+fn the_environment_beats_an_overriding_flag() {
+    let command = with_flags(clap::Command::new("fairlead"));
+    let matches = command.get_matches_from(["fairlead", "--config-override={conntrack.min: 1, oomScoreAdj: 1}"]);
+    let given = Given::gather(&matches, |name| {
+        Some(if name == given::MODE_VARIABLE { "ebpf" } else { "{mode: userspace, conntrack: {min: 2}}" }.into())
+    });
+    assert_eq!(["proxy-mode", "conntrack-min", "oom-score-adj"].map(|flag| given.text(flag)), ["ebpf", "2", "1"]);
+}
+
+#[test]
+fn a_bad_override_is_refused_with_its_cause() {
+    for (fields, cause) in [
+        ("nodePortAdresses: [all]", "--config-override: the field \"nodePortAdresses\" is unknown"),
+        ("nodePortAddresses=all", "must be fields in YAML or JSON"),
+        ("nodePortAddresses: all", "must be a list of strings"),
+        ("nodePortAddresses: [some]", "for nodePortAddresses in --config-override"),
+        ("{mode: ebpf, mode: nftables}", "duplicate"),
+        ("{mode: ", "line 1"),
+    ] {
+        let message = Config::from_flags([&*format!("--config-override={fields}")]).unwrap_err().to_string();
+        assert!(message.contains(cause), "{fields}: {message}");
+    }
+}

@@ -55,6 +55,11 @@ pub trait Dataplane: Send {
         self.beneath().map(|it| it.take_notices()).unwrap_or_default()
     }
 
+    /// The process is about to end.
+    fn stop(&mut self) {
+        self.beneath().into_iter().for_each(|it| it.stop());
+    }
+
     /// How the port is served, beyond what the rules show.
     fn account(&mut self, port: &ServicePort) -> Account {
         self.beneath().map(|it| it.account(port)).unwrap_or_default()

@@ -11,6 +11,8 @@ use crate::model::Family;
 use crate::node::sockets;
 
 const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_ANSWER_LEN: u64 = 4 << 20;
+const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 
 /// A running Fairlead would answer too, so this means something only to who holds the node's lock.
 pub async fn is_running(config: &Config) -> bool {
@@ -34,6 +36,21 @@ pub async fn is_running(config: &Config) -> bool {
     answers.contains(&Ok(true)) || (answers.iter().any(Result::is_err) && has_rules().await)
 }
 
+/// Whether a running kube-proxy has written its rules for `family`. This too needs the node's lock.
+pub async fn has_synced(config: &Config, family: Family) -> bool {
+    let metrics = tokio::time::timeout(PATIENCE, get(config.listening.metrics, "/metrics")).await;
+    metrics.is_ok_and(|it| it.is_ok_and(|text| shows_a_sync(&text, family)))
+        && is_running(config).await
+        && (has_rules().await || super::has_ipvs())
+}
+
+/// Older versions have one series for both families.
+fn shows_a_sync(metrics: &str, family: Family) -> bool {
+    metrics.lines().filter_map(|line| line.strip_prefix(LAST_SYNC)?.rsplit_once(' ')).any(|(labels, time)| {
+        (labels.is_empty() || labels.contains(family.name())) && time.parse().is_ok_and(|time: f64| time > 0.0)
+    })
+}
+
 async fn has_rules() -> bool {
     !super::find_rules().await[0].is_empty()
 }
@@ -48,5 +65,18 @@ async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
     let mut stream = TcpStream::connect(address).await?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut answer = String::new();
-    stream.take(64 * 1024).read_to_string(&mut answer).await.map(|_| answer)
+    stream.take(MAX_ANSWER_LEN).read_to_string(&mut answer).await.map(|_| answer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sync_counts_for_its_own_family() {
+        let seen = |series: &str| Family::ALL.map(|family| shows_a_sync(&format!("{LAST_SYNC}{series}\n"), family));
+        assert_eq!(seen("{ip_family=\"IPv6\"} 1.7985e+09"), [false, true]);
+        assert_eq!(seen(" 1.7985e+09"), [true, true]);
+        assert_eq!(seen(" 0"), [false, false]);
+    }
 }

@@ -1,4 +1,4 @@
-//! Taking a node over from kube-proxy or from another mode, and `--cleanup`.
+//! Taking a node over from kube-proxy or from another mode, `--cleanup` and `--uninstall`.
 
 mod iptables;
 mod ipvs;
@@ -7,6 +7,7 @@ mod latecomer;
 mod lookout;
 mod sentry;
 mod take_over;
+mod uninstall;
 
 use std::io;
 
@@ -16,6 +17,7 @@ use self::iptables::Removed;
 pub use self::ipvs::has_ipvs;
 pub use self::sentry::Sentry;
 pub use self::take_over::TakeOver;
+pub use self::uninstall::uninstall;
 use crate::config::Config;
 use crate::dataplane::iptables::{Commands, LOOPBACK_GUARD, ROUTE_LOCALNET, Table, Variant};
 use crate::dataplane::nftables::Kernel;
@@ -56,6 +58,10 @@ pub async fn clean_up(config: &Config) -> Result<(), Error> {
     if !kube_proxy_too {
         info!("kube-proxy is running, so its rules stay");
     }
+    remove_leftovers(config, kube_proxy_too).await
+}
+
+async fn remove_leftovers(config: &Config, kube_proxy_too: bool) -> Result<(), Error> {
     // Without privilege nothing could be seen, and that must not pass for a clean node.
     crate::off_thread(|| conntrack::Table::open()?.for_each(&conntrack::Filter::default(), |_| {})).await?;
     ebpf::remove_pins(&config.ebpf.pin_dir)?;

@@ -17,6 +17,8 @@ use crate::serve::events::Reporter;
 use crate::serve::health::Obstacle;
 
 const SYNC_POLL: Duration = Duration::from_millis(20);
+/// kube-proxy refuses to start with these values, and may share the file.
+const WHERE: &str = "in the configuration override and not in kube-proxy's ConfigMap";
 
 pub struct TakeOver {
     pub view: Arc<View>,
@@ -101,19 +103,18 @@ impl TakeOver {
         let (family, config) = (host.family, &self.view.config);
         let serves_loopback = host.loopback_node_ports.is_some() || host.relayed_node_ports.is_some();
         if removed.served_localhost.is_some() && is_route_localnet_on(family) && !serves_loopback {
-            let cure =
-                "add localhost to --nodeport-addresses, and turn on the gate KubeProxyNFTablesLocalhostNodePorts";
+            let cure = "put localhost in nodePortAddresses, and turn on the gate KubeProxyNFTablesLocalhostNodePorts";
             self.reporter.announce(
                 true,
                 "LocalhostNodePortsLost",
-                format!("NodePorts on 127.0.0.1 are served no longer; to keep TCP ones, {cure}"),
+                format!("NodePorts on 127.0.0.1 are served no longer; to keep TCP ones, {cure}, {WHERE}"),
             );
         }
         let is_narrowed =
             host.node_ports != NodePortAddresses::EveryLocal && config.settings.node_port_selectors.is_empty();
         if (removed.served_every_address || had_ipvs) && is_narrowed {
             let message = format!(
-                "{family} NodePorts are now served on the node's primary address only; to keep the others, set --nodeport-addresses=all"
+                "{family} NodePorts are now served on the node's primary address only; to keep the others, set nodePortAddresses to all, {WHERE}"
             );
             self.reporter.announce(true, "NodePortAddressesLost", message);
         }

@@ -12,6 +12,7 @@ mod target;
 use std::fmt::Display;
 use std::io::Write;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use clap_complete::Shell;
@@ -22,7 +23,7 @@ use serde_json::Value;
 use self::target::Target;
 use crate::cli::{self, FAILED, MISUSED};
 use crate::config::{self, Config};
-use crate::serve::{View, admin};
+use crate::serve::{View, admin, probe_socket};
 
 const NO_AGENT: i32 = 3;
 const STATUSES: &str = "Exit status: 0 all is well, 1 a problem was found, 2 bad usage, 3 no agent answers.";
@@ -56,7 +57,7 @@ impl From<config::Invalid> for Failure {
     }
 }
 
-pub fn commands() -> [Command; 7] {
+pub fn commands() -> [Command; 8] {
     let reporting = |name, about| {
         let output = Arg::new("output").short('o').long("output").value_parser(["table", "json"]);
         Command::new(name)
@@ -77,6 +78,10 @@ pub fn commands() -> [Command; 7] {
         reporting("dump", "List the frontends and backends in the kernel. Needs no agent"),
         config::with_some_flags(reporting("doctor", "Check this node, with or without an agent"), &doctor::FLAGS),
         config::with_some_flags(render, &render::FLAGS).mut_arg("manifests", |it| it.required(true)),
+        Command::new("ready")
+            .about("Ask one agent whether it serves, or could take over from another Fairlead. For a readiness probe")
+            .after_help(STATUSES)
+            .arg(Arg::new("SOCKET").required(true).value_parser(value_parser!(PathBuf)).help("Its --probe-socket")),
         Command::new("completions")
             .about("Print a completion script for a shell")
             .arg(Arg::new("SHELL").required(true).value_parser(value_parser!(Shell))),
@@ -111,6 +116,14 @@ async fn dispatch(name: &str, arguments: &ArgMatches) -> Result<i32, Failure> {
         "render" => {
             let rendering = render::render(&Config::from_matches(arguments)?);
             Ok(show(&rendering.map_err(|message| Failure(FAILED, message))?, arguments))
+        }
+        "ready" => {
+            let path = arguments.get_one::<PathBuf>("SOCKET").expect("required");
+            match probe_socket::ask(path).await {
+                Ok(None) => Ok(0),
+                Ok(Some(reason)) => Err(Failure(FAILED, format!("not ready: {reason}"))),
+                Err(error) => Err(Failure(NO_AGENT, format!("no agent answers at {path:?}: {error}"))),
+            }
         }
         _ => {
             let (shell, mut script) = (*arguments.get_one::<Shell>("SHELL").expect("required"), Vec::new());

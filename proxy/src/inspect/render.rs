@@ -1,5 +1,6 @@
 //! `fairlead render`: a mode's rules as text. It reads the manifests and nothing of the machine.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,9 +16,10 @@ use crate::model::{Family, Host, List, Model, Protocol, ServicePort, Update};
 use crate::source::manifests;
 
 /// Those that bear on the rules.
-pub const FLAGS: [&str; 17] = [
+pub const FLAGS: [&str; 18] = [
     "manifests",
     "config",
+    "config-override",
     "proxy-mode",
     "hostname-override",
     "bind-address",
@@ -83,7 +85,7 @@ fn rules(config: &Config, model: &Model, family: Family, ports: &[Arc<ServicePor
     );
     match config.mode {
         Mode::Iptables => iptables::render(&host, ports),
-        Mode::Nftables => nftables::render(&host, ports, options),
+        Mode::Nftables => nftables::render(&host, ports, HashMap::new(), options),
         Mode::Ebpf => {
             let local_addresses = model.local_addresses().iter().copied().collect();
             let terms =
@@ -92,11 +94,13 @@ fn rules(config: &Config, model: &Model, family: Family, ports: &[Arc<ServicePor
             let lines = offers.map(|(at, it)| {
                 format!("# socket path: {at} to {}: {}\n", table::list(it.backends), ebpf::describe(&it))
             });
-            String::from_iter(lines) + &nftables::render(&host, ports, options)
+            String::from_iter(lines) + &nftables::render(&host, ports, HashMap::new(), options)
         }
         Mode::Userspace => {
             let (lines, steered) = relay(config, &host, ports);
-            lines + &nftables::render(&host, &steered, options)
+            let direct =
+                ports.iter().zip(&steered).map(|(port, it)| (port.id.clone(), userspace::direct(port, it).into()));
+            lines + &nftables::render(&host, &steered, direct.collect(), options)
         }
     }
 }

@@ -23,6 +23,19 @@ pub enum Obstacle {
     NoGate,
 }
 
+/// Who holds the node while an agent stands by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rival {
+    Fairlead,
+    KubeProxy,
+}
+
+impl Rival {
+    pub fn name(self) -> &'static str {
+        if self == Self::Fairlead { "another Fairlead" } else { "kube-proxy" }
+    }
+}
+
 pub struct Health {
     /// A change that has waited this long makes its family unhealthy.
     limit: Duration,
@@ -33,6 +46,8 @@ pub struct Health {
 struct State {
     families: BTreeMap<Family, Progress>,
     eligible: bool,
+    has_listed: bool,
+    rival: Option<Rival>,
     obstacles: BTreeMap<Obstacle, String>,
 }
 
@@ -78,6 +93,16 @@ impl Health {
         self.state.lock().eligible = eligible;
     }
 
+    /// Every kind of object has been listed.
+    pub fn listed(&self) {
+        self.state.lock().has_listed = true;
+    }
+
+    /// Returns the one before.
+    pub fn set_rival(&self, rival: Option<Rival>) -> Option<Rival> {
+        std::mem::replace(&mut self.state.lock().rival, rival)
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.state.lock().families.values().all(|progress| self.keeps_up(progress))
     }
@@ -99,6 +124,20 @@ impl Health {
             return Some("the first sync has not finished".into());
         }
         obstacles.values().next().cloned()
+    }
+
+    /// As [`Self::why_not_ready`], but an agent that could take over from another Fairlead at once passes too.
+    pub fn why_not_fit(&self) -> Option<String> {
+        let standing = {
+            let state = self.state.lock();
+            state.rival.map(|rival| (rival, state.has_listed))
+        };
+        match standing {
+            None => self.why_not_ready(),
+            Some((Rival::Fairlead, true)) => None,
+            Some((Rival::Fairlead, false)) => Some("the Services have not been listed yet".into()),
+            Some((Rival::KubeProxy, _)) => Some("kube-proxy serves this node".into()),
+        }
     }
 
     /// Whether the probe passes, and the body that kube-proxy would send.

@@ -5,6 +5,7 @@ pub mod events;
 pub mod health;
 pub mod health_checks;
 mod http;
+pub mod probe_socket;
 mod service_metrics;
 
 use std::io;

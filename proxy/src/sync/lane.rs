@@ -111,6 +111,10 @@ impl Lane {
         self.dataplane.account(port)
     }
 
+    pub fn stop(&mut self) {
+        self.dataplane.stop();
+    }
+
     pub fn stand_by(&mut self) {
         self.trigger_times.clear();
     }

@@ -60,7 +60,7 @@ impl SyncLoop {
             self.receive(&runtime, &mut alarm, started);
             let role = *self.role.borrow_and_update();
             if role == Role::Stopping {
-                return;
+                return self.lanes.iter_mut().for_each(Lane::stop);
             }
             if !self.model.is_complete() || Instant::now() < not_before {
                 continue;
@@ -69,6 +69,7 @@ impl SyncLoop {
             self.metrics.skipped_updates.inc_by(delta.skipped);
             self.health.set_eligible(self.model.is_node_eligible());
             if role == Role::StandingBy {
+                self.health.listed();
                 self.lanes.iter_mut().for_each(Lane::stand_by);
                 continue;
             }

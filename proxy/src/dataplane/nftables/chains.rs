@@ -7,7 +7,7 @@ use super::sticky_chains::{self, StickyChain};
 use super::syntax::Field::*;
 use super::syntax::Statement::{self, *};
 use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets};
-use super::{Options, gate, tags};
+use super::{Options, gate, presence, tags};
 use crate::model::{self, Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes};
 
 /// An empty chain that names the version of the table's layout.
@@ -53,6 +53,8 @@ pub struct Shape {
     pub door: Door,
     pub restricted: bool,
     pub sticky: bool,
+    /// Whether each list has a listener of the relay, which goes before its backends.
+    pub relayed: bool,
     pub routes: Routes,
     /// Each list's length rounded up to a power of two, or 0 if no route leads to it.
     pub slots: [u32; 2],
@@ -71,6 +73,7 @@ impl Shape {
         let mut name = self.door.name().to_owned();
         name += if self.restricted { "-restricted" } else { "" };
         name += if self.sticky { "-sticky" } else { "" };
+        name += if self.relayed { "-relayed" } else { "" };
         for (class, route) in self.routes.cases() {
             let class = if class == Class::Outside { "any" } else { class.name() };
             name += &match route {
@@ -104,6 +107,11 @@ impl Shape {
             let counted = |test: &Rule, set| [test.clone(), vec![In(Lookup(self.door.key(), set))]].concat();
             match route {
                 Route::Forward { list, masquerade } => {
+                    if self.relayed {
+                        let key = [self.door.key(), vec![Constant(presence::LISTENER_SLOT)]].concat();
+                        let to_listener = Translate(Lookup(key, Set::Backends(self.door, list)));
+                        rules.push([rule.clone(), vec![presence::HAS_TOKEN, to_listener]].concat());
+                    }
                     rule.extend(masquerade.then_some(SetMark(host.masquerade_mark)));
                     rule.extend(
                         self.sticky.then(|| Load(Source, Lookup(self.door.key(), Set::StickyPorts(self.door)))),

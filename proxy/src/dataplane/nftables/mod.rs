@@ -11,6 +11,7 @@ mod foreign;
 mod gate;
 mod kernel;
 mod placement;
+mod presence;
 mod recover;
 mod retype;
 mod set_types;
@@ -40,6 +41,7 @@ pub use self::kernel::Kernel;
 use self::kernel::Outline;
 pub(super) use self::kernel::is_about;
 use self::placement::Placement;
+pub use self::presence::Presence;
 use self::recover::Affinities;
 pub use self::recover::survey;
 use self::set_types::Declaration;
@@ -117,9 +119,19 @@ impl Nftables {
         }
     }
 
-    /// One backend of each frontend's lists, as the kernel has them now.
-    pub fn programmed_backends(&self) -> Result<HashMap<(FrontendKey, List), SocketAddr>, Error> {
-        recover::backends(&mut self.kernel.lock(), self.family)
+    /// The relay's listener for each list of each frontend, as the kernel has them now.
+    pub fn programmed_listeners(&self) -> Result<HashMap<(FrontendKey, List), SocketAddr>, Error> {
+        recover::listeners(&mut self.kernel.lock(), self.family)
+    }
+
+    /// What serves each port while no [`Presence`] is announced. An entry counts from the port's next write.
+    pub fn direct_ports(&mut self) -> &mut HashMap<PortId, Arc<ServicePort>> {
+        &mut self.contents.direct
+    }
+
+    /// From the next write on, these listeners are guarded like those that a port leads to.
+    pub fn set_lingering(&mut self, listeners: Vec<FrontendKey>) {
+        self.contents.set_lingering(listeners);
     }
 
     fn batch(&self) -> Batch {
@@ -318,7 +330,7 @@ impl Dataplane for Nftables {
 
     fn culprits(&mut self, _: &[Arc<ServicePort>]) -> Vec<PortId> {
         let Some(host) = self.host.clone() else { return Vec::new() };
-        let ports: Vec<_> = self.contents.placements.values().map(|placement| placement.port.clone()).collect();
+        let ports: Vec<_> = self.contents.placements.values().map(|placement| placement.given().clone()).collect();
         self.is_itemised = true;
         let result = self.reconcile(&host, &ports);
         self.is_itemised = false;

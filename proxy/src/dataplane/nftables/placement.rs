@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Options;
 use super::chains::{Shape, Shared};
+use super::presence::LISTENER_SLOT;
 use super::sets::{Door, Element, Packed, Set, Value};
 use super::sticky_chains::{self, StickyChain};
 use super::syntax::Verdict;
@@ -14,6 +15,8 @@ use crate::model::{Family, Frontend, List, Route, ServicePort};
 #[derive(Debug)]
 pub struct Placement {
     pub port: Arc<ServicePort>,
+    /// The same port with the relay's listeners for backends, if those go first.
+    pub steered: Option<Arc<ServicePort>>,
     /// For each list, the position in it of the backend in each slot.
     slots: [Box<[u32]>; 2],
     /// A port with affinity and without this has chains of its own.
@@ -68,7 +71,12 @@ impl Placement {
             }
             Box::new(Sticky { id: tags.claim(sticky.map(|sticky| sticky.id)), tokens })
         });
-        Self { port, slots, sticky }
+        Self { port, steered: None, slots, sticky }
+    }
+
+    /// The port as the data plane was given it.
+    pub fn given(&self) -> &Arc<ServicePort> {
+        self.steered.as_ref().unwrap_or(&self.port)
     }
 
     /// The shared chains that the elements lead to, some more than once.
@@ -99,10 +107,6 @@ impl Placement {
         if let (Some(sticky), Some(seconds)) = (&self.sticky, self.port.affinity_seconds) {
             self.sticky_elements(sticky, seconds, emit);
         }
-        for listener in self.port.lists.iter().flatten().filter(|_| options.relay) {
-            let key = crate::model::FrontendKey::at(*listener, self.port.id.protocol);
-            emit(Element::member(Set::RelayPorts, Packed::frontend(&key)));
-        }
     }
 
     pub fn in_slots(&self, list: List) -> impl Iterator<Item = SocketAddr> {
@@ -115,6 +119,7 @@ impl Placement {
             door: Door::of(&frontend.key),
             restricted: frontend.allowed_sources.is_some(),
             sticky: self.sticky.is_some(),
+            relayed: self.steered.is_some(),
             routes: frontend.routes,
             slots: List::ALL.map(|list| if frontend.routes.forwards_to(list) { slots(list) } else { 0 }),
             sticky_chains: List::ALL.map(|list| self.sticky_chain(frontend, list).map(|chain| chain.id())),
@@ -141,15 +146,21 @@ impl Placement {
             }
         }
 
+        let lists = || List::ALL.into_iter().filter(|list| frontend.routes.forwards_to(*list));
+        let backend = |list, slot, backend| {
+            let value = Value::Data(Packed::default().socket(backend));
+            Element { set: Set::Backends(door, list), key: key.clone().slot(slot), value }
+        };
+        for list in lists() {
+            let listener = self.steered.iter().flat_map(|steered| steered.list(list));
+            listener.for_each(|listener| emit(backend(list, LISTENER_SLOT as usize, *listener)));
+        }
         if let Some(sticky) = &self.sticky {
             let id = Packed::default().tag(Family::of(self.port.cluster_ip), sticky.id);
             return emit(Element { set: Set::StickyPorts(door), key, value: Value::Data(id) });
         }
-        for list in List::ALL.into_iter().filter(|list| frontend.routes.forwards_to(*list)) {
-            for (slot, backend) in self.in_slots(list).enumerate() {
-                let value = Value::Data(Packed::default().socket(backend));
-                emit(Element { set: Set::Backends(door, list), key: key.clone().slot(slot), value });
-            }
+        for list in lists() {
+            self.in_slots(list).enumerate().for_each(|(slot, address)| emit(backend(list, slot, address)));
         }
     }
 

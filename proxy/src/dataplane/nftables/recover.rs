@@ -1,10 +1,11 @@
 //! Reading the table: what an earlier run left that the objects alone cannot tell, and the survey.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use super::kernel::Kernel;
 use super::placement::Sticky;
+use super::presence::{self, LISTENER_SLOT};
 use super::sets::{Door, Set, Unpacker, Value};
 use super::{Error, TABLE};
 use crate::dataplane::survey::{Count, Fate, Survey};
@@ -42,13 +43,19 @@ impl Affinities {
     }
 }
 
-/// One backend of each frontend's lists.
-pub fn backends(kernel: &mut Kernel, family: Family) -> Result<HashMap<(FrontendKey, List), SocketAddr>, Error> {
+/// The relay's listener for each list of each frontend.
+pub fn listeners(kernel: &mut Kernel, family: Family) -> Result<HashMap<(FrontendKey, List), SocketAddr>, Error> {
+    let guarded = match read(kernel, family, Set::RelayPorts, |key, _| key.frontend(Door::Address)) {
+        Err(Error::Netlink(error)) if error.is_not_found() => return Ok(HashMap::new()),
+        keys => HashSet::<_>::from_iter(keys?),
+    };
     let mut found = HashMap::new();
     for (door, list) in Door::ALL.into_iter().flat_map(|door| List::ALL.map(|list| (door, list))) {
-        match read(kernel, family, Set::Backends(door, list), |key, backend| {
-            Some(((key.frontend(door)?, list), backend?.socket()?))
-        }) {
+        let listener = |key: &mut Unpacker<'_>, backend: Option<Unpacker<'_>>| {
+            let (key, backend) = (key.frontend(door)?, backend?.socket()?);
+            guarded.contains(&FrontendKey::at(backend, key.protocol)).then_some(((key, list), backend))
+        };
+        match read(kernel, family, Set::Backends(door, list), listener) {
             Err(Error::Netlink(error)) if error.is_not_found() => {}
             entries => found.extend(entries?),
         }
@@ -56,7 +63,7 @@ pub fn backends(kernel: &mut Kernel, family: Family) -> Result<HashMap<(Frontend
     Ok(found)
 }
 
-/// `None` if there is no table.
+/// `None` if there is no table. While a relay listens, its listeners stand for the backends.
 pub fn survey(kernel: &mut Kernel, family: Family) -> Result<Option<Survey>, Error> {
     let Some(outline) = kernel.outline(family, TABLE)? else { return Ok(None) };
     let mut survey = Survey::new();
@@ -66,7 +73,7 @@ pub fn survey(kernel: &mut Kernel, family: Family) -> Result<Option<Survey>, Err
     for door in Door::ALL {
         survey.extend(read(kernel, family, Set::Frontends(door), |key, _| Some((key.frontend(door)?, Vec::new())))?);
     }
-    let mut by_token = HashMap::new();
+    let (mut by_token, is_relayed) = (HashMap::new(), presence::is_announced(kernel, family));
     for set in Set::all().filter(|set| set.counts()) {
         kernel.elements(family, set, |element, packets| {
             let fate = match (set, &element.value) {
@@ -78,9 +85,11 @@ pub fn survey(kernel: &mut Kernel, family: Family) -> Result<Option<Survey>, Err
                 (fate.map(|it| Count::new(it, packets.unwrap_or(0), &element)), element.key.read(family));
             match set {
                 Set::Backends(door, _) | Set::Rejected(door) | Set::Dropped(door) => {
-                    key.frontend(door).and_then(|key| survey.get_mut(&key)).into_iter().for_each(|it| it.extend(count));
+                    let counts = key.frontend(door).and_then(|key| survey.get_mut(&key));
+                    let is_in_use = key.slot().is_none_or(|slot| (slot == LISTENER_SLOT) == is_relayed);
+                    counts.filter(|_| is_in_use).into_iter().for_each(|it| it.extend(count));
                 }
-                _ => by_token.extend(key.tag().zip(count)),
+                _ => by_token.extend(key.tag().zip(count).filter(|_| !is_relayed)),
             }
         })?;
     }

@@ -236,6 +236,10 @@ impl Unpacker<'_> {
         Some(SocketAddr::new(self.address()?, u16::from_be_bytes(self.take()?)))
     }
 
+    pub fn slot(&mut self) -> Option<u32> {
+        self.take().map(u32::from_ne_bytes)
+    }
+
     pub fn tag(&mut self) -> Option<u32> {
         Some(match self.address()? {
             IpAddr::V4(address) => address.to_bits(),

@@ -1,6 +1,6 @@
 //! The table as text that `nft -f` loads, for `fairlead render`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,18 +8,27 @@ use std::sync::Arc;
 use super::contents::Contents;
 use super::sets::{AFFINITY_CAPACITY, Element, Packed, Set, Value, Values};
 use super::syntax::{Chain, Field, Lookup, Statement, Verdict};
-use super::{KUBE_PROXY, Options, TABLE, gate, tags};
-use crate::model::{Family, Host, Protocol, ServicePort};
+use super::{KUBE_PROXY, Options, TABLE, gate, presence, tags};
+use crate::model::{Family, Host, PortId, Protocol, ServicePort};
 
-pub fn render(host: &Host, ports: &[Arc<ServicePort>], options: Options) -> String {
+/// `direct` is as in [`super::Nftables::direct_ports`].
+pub fn render(
+    host: &Host,
+    ports: &[Arc<ServicePort>],
+    direct: HashMap<PortId, Arc<ServicePort>>,
+    options: Options,
+) -> String {
     let (printer, mut contents) = (Printer(host.family), Contents::new(options));
+    contents.direct = direct;
     contents.place_all(ports, &Default::default());
     let mut elements = BTreeMap::<Set, Vec<Element>>::new();
     contents.each_element(host, |element| elements.entry(element.set).or_default().push(element));
     let sets = Set::all().map(|set| printer.set(set, elements.remove(&set).unwrap_or_default(), options));
     let body: String = sets.chain(contents.chains(host).iter().map(|chain| printer.chain(chain))).collect();
-    let gate: String = gate::chains().iter().map(|chain| printer.chain(chain)).collect();
-    format!("table {0} {TABLE} {{\n{body}}}\ntable {0} {KUBE_PROXY} {{\n{gate}}}\n", printer.ip())
+    let of_chains = |chains: &[Chain]| String::from_iter(chains.iter().map(|chain| printer.chain(chain)));
+    let mut tables = vec![(TABLE, body), (KUBE_PROXY, of_chains(&gate::chains()))];
+    tables.extend(options.relay.then(|| (presence::TABLE, of_chains(&presence::chains()))));
+    tables.iter().map(|(name, body)| format!("table {} {name} {{\n{body}}}\n", printer.ip())).collect()
 }
 
 struct Printer(Family);

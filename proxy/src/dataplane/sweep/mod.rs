@@ -74,6 +74,13 @@ pub struct Swept<D> {
     pub family: Family,
 }
 
+impl<D> Swept<D> {
+    /// For changes that came into force without a write.
+    pub fn follow(&self, changes: &[Change]) {
+        self.sweeper.note(self.family, |ledger| ledger.updated(changes));
+    }
+}
+
 impl<D: Dataplane> Dataplane for Swept<D> {
     fn reconcile(&mut self, host: &Host, ports: &[Arc<ServicePort>]) -> Result<Reconciled, Error> {
         self.sweeper.note(self.family, |ledger| ledger.expect(ports.iter()));
@@ -85,7 +92,7 @@ impl<D: Dataplane> Dataplane for Swept<D> {
     fn update(&mut self, changes: &[Change]) -> Result<(), Error> {
         self.sweeper.note(self.family, |ledger| ledger.expect(changes.iter().filter_map(|change| change.new.as_ref())));
         self.inner.update(changes)?;
-        self.sweeper.note(self.family, |ledger| ledger.updated(changes));
+        self.follow(changes);
         Ok(())
     }
 

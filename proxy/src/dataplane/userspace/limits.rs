@@ -1,6 +1,7 @@
 //! Admission. A flow reserves every descriptor it can ever need, so reaching a limit harms no open flow.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -10,6 +11,8 @@ use crate::model::Protocol;
 
 /// Two sockets, and a pipe for each direction.
 const TCP_DESCRIPTORS: u32 = 6;
+/// Also long enough for a handshake that is under way to be accepted.
+const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 pub struct Limits {
     descriptors: Arc<Semaphore>,
@@ -41,6 +44,15 @@ impl Limits {
             connections: semaphore(flows),
             sessions: semaphore(sessions),
             metrics,
+        }
+    }
+
+    /// Blocks until no TCP connection is open.
+    pub fn wait_for_connections(&self) {
+        let open = self.metrics.relayed_flows.get_or_create(&[("protocol", Protocol::Tcp.name())]).clone();
+        std::thread::sleep(DRAIN_POLL);
+        while open.get() > 0 {
+            std::thread::sleep(DRAIN_POLL);
         }
     }
 

@@ -1,20 +1,22 @@
 //! The userspace mode: a relay for TCP and UDP.
 //!
 //! The nftables data plane steers, given each Service port with its listeners in place of its backends. So source
-//! ranges, the choice of list, drop and reject are exactly the other modes'.
+//! ranges, the choice of list, drop and reject are exactly the other modes'. It is given the backends too, for the time
+//! in which no relay listens.
 
 mod allocator;
 mod limits;
 mod loopback;
 mod picker;
 mod splice;
+mod steering;
 mod tcp;
 mod udp;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
@@ -24,12 +26,16 @@ use self::allocator::Allocator;
 pub use self::limits::Limits;
 pub use self::loopback::Loopback;
 use self::picker::Picker;
-use super::nftables::Nftables;
+pub use self::steering::{direct, steered};
+use super::nftables::{Nftables, Presence};
 use super::sweep::Swept;
 use super::{Account, Dataplane, Error, Reconciled};
 use crate::config::PortRange;
 use crate::metrics::{self, Metrics};
-use crate::model::{Change, FrontendKind, Host, List, Notice, PortId, Protocol, Route, ServicePort};
+use crate::model::{Change, FrontendKey, FrontendKind, Host, List, Notice, PortId, Protocol, Route, ServicePort};
+
+/// How long a listener outlasts the rules that led to it. It covers a handshake's first retransmission.
+const LINGER: Duration = Duration::from_millis(1500);
 
 /// What every listener shares.
 pub struct Relay {
@@ -43,12 +49,16 @@ pub struct Relay {
 
 pub struct Userspace {
     steering: Swept<Nftables>,
+    /// Without it the rules always lead to the listeners.
+    presence: Option<Presence>,
     relay: Arc<Relay>,
     allocator: Allocator,
     address: Option<IpAddr>,
     ports: HashMap<PortId, Relayed>,
     /// Ports that lack a listener, each with whether that has been reported.
     waiting: BTreeMap<PortId, bool>,
+    /// Retired listeners, each with when it closes, once no rule leads to it.
+    lingering: Vec<(Listener, Option<Instant>)>,
     notices: Vec<Notice>,
 }
 
@@ -72,11 +82,13 @@ impl Userspace {
         let allocator = Allocator::new(range);
         Self {
             steering,
+            presence: None,
             relay,
             allocator,
             address: None,
             ports: HashMap::new(),
             waiting: BTreeMap::new(),
+            lingering: Vec::new(),
             notices: Vec::new(),
         }
     }
@@ -85,6 +97,7 @@ impl Userspace {
     fn set(&mut self, id: &PortId, port: Option<&Arc<ServicePort>>, retired: &mut Vec<Listener>) -> Option<Change> {
         let Some(port) = port else {
             self.waiting.remove(id);
+            self.steering.inner.direct_ports().remove(id);
             let gone = self.ports.remove(id)?;
             retired.extend(gone.listeners.into_iter().flatten());
             return Some(Change { id: id.clone(), old: gone.steered, new: None });
@@ -140,23 +153,52 @@ impl Userspace {
     /// The change to the steering rules that a port's listeners call for.
     fn steer(&mut self, id: &PortId) -> Option<Change> {
         let relayed = self.ports.get_mut(id)?;
-        let steered = relayed.steered_port();
-        (relayed.steered.as_deref() != Some(&steered)).then(|| {
+        let port = relayed.picker.port();
+        let steered = steered(&port, relayed.listeners.each_ref().map(|it| Some(it.as_ref()?.address)));
+        let mut differs = relayed.steered.as_deref() != Some(&steered);
+        if self.presence.is_some() {
+            let direct = Some(direct(&port, &steered)).filter(|it| *it != *port).map_or(port, Arc::new);
+            differs |= self.steering.inner.direct_ports().insert(id.clone(), direct.clone()) != Some(direct);
+        }
+        differs.then(|| {
             let new = Some(Arc::new(steered));
             Change { id: id.clone(), old: std::mem::replace(&mut relayed.steered, new.clone()), new }
         })
     }
 
-    /// Waits for each socket to close, so that its port can be bound again at once.
-    fn close(&mut self, retired: Vec<Listener>) {
-        retired.iter().for_each(|listener| listener.task.abort());
-        for listener in retired {
-            _ = self.relay.runtime.block_on(listener.task);
-            self.allocator.release(listener.protocol, listener.address.port());
+    /// Keeps listeners that the next write leads nothing more to. Connections may be on their way to them.
+    fn retire(&mut self, listeners: Vec<Listener>) {
+        if !listeners.is_empty() {
+            self.lingering.extend(listeners.into_iter().map(|listener| (listener, None)));
+            self.guard_lingering();
         }
     }
 
+    fn guard_lingering(&mut self) {
+        let keys = self.lingering.iter().map(|(it, _)| FrontendKey::at(it.address, it.protocol));
+        self.steering.inner.set_lingering(keys.collect());
+    }
+
+    /// Call while the rules are as planned. Returns whether any listener closed.
+    fn close_lingering(&mut self) -> bool {
+        let now = Instant::now();
+        let is_due = |(_, until): &mut (_, Option<Instant>)| *until.get_or_insert(now + LINGER) <= now;
+        let due = Vec::from_iter(self.lingering.extract_if(.., is_due).map(|(listener, _)| listener));
+        if due.is_empty() {
+            return false;
+        }
+        due.iter().for_each(|listener| listener.task.abort());
+        // Waits for each socket to close, so that its port can be bound again at once.
+        for listener in due {
+            _ = self.relay.runtime.block_on(listener.task);
+            self.allocator.release(listener.protocol, listener.address.port());
+        }
+        self.guard_lingering();
+        true
+    }
+
     fn serve_waiting(&mut self) -> Result<(), Error> {
+        let some_closed = self.close_lingering();
         self.allocator.look_again();
         let mut changes = Vec::new();
         for id in Vec::from_iter(self.waiting.keys().cloned()) {
@@ -174,7 +216,7 @@ impl Userspace {
             .waiting_for_port
             .get_or_create(&metrics::of(self.steering.family))
             .set(self.waiting.len() as i64);
-        if changes.is_empty() { Ok(()) } else { self.steering.update(&changes) }
+        if changes.is_empty() && !some_closed { Ok(()) } else { self.steering.update(&changes) }
     }
 }
 
@@ -187,34 +229,6 @@ impl Relayed {
             used if !used.is_empty() => used,
             _ => vec![if self.listeners[List::Local as usize].is_some() { List::Local } else { List::Cluster }],
         }
-    }
-
-    fn steered_port(&self) -> ServicePort {
-        steered(&self.picker.port(), self.listeners.each_ref().map(|listener| Some(listener.as_ref()?.address)))
-    }
-}
-
-/// The port as the steering rules have it, with a listener in place of each list.
-pub fn steered(port: &ServicePort, listeners: [Option<SocketAddr>; 2]) -> ServicePort {
-    let listener = |list: List| listeners[list as usize].filter(|_| !port.list(list).is_empty());
-    let mut frontends = port.frontends.clone();
-    for frontend in &mut frontends {
-        frontend.routes = frontend.routes.map(|route| match route.list() {
-            Some(list) if listener(list).is_some() => Route::Forward { list, masquerade: false },
-            Some(_) => Route::Reject,
-            None => route,
-        });
-    }
-    ServicePort {
-        id: port.id.clone(),
-        cluster_ip: port.cluster_ip,
-        frontends,
-        lists: List::ALL.map(|list| listener(list).into_iter().collect()),
-        draining: Box::default(),
-        affinity_seconds: None,
-        avoids_failing: false,
-        ejected: Box::default(),
-        health_check: None,
     }
 }
 
@@ -235,14 +249,17 @@ fn shortfall(port: &ServicePort) -> Option<&'static str> {
 impl Dataplane for Userspace {
     fn reconcile(&mut self, host: &Host, ports: &[Arc<ServicePort>]) -> Result<Reconciled, Error> {
         self.address = host.own_address;
+        if self.presence.is_none() {
+            self.presence = Presence::claim(host.family)?;
+        }
         let wanted: HashMap<_, _> = ports.iter().map(|port| (&port.id, port)).collect();
         let ids: BTreeSet<PortId> = self.ports.keys().chain(wanted.keys().copied()).cloned().collect();
         let mut retired = Vec::new();
         ids.iter().for_each(|id| drop(self.set(id, wanted.get(id).copied(), &mut retired)));
-        self.close(retired);
+        self.retire(retired);
 
         // Until the rules are rewritten, a port number that they steer to must serve the same Service or none.
-        let steered = self.steering.inner.programmed_backends()?;
+        let steered = self.steering.inner.programmed_listeners()?;
         for port in ports {
             for list in self.ports[&port.id].needed_lists() {
                 if let Some(former) = port.frontends.iter().find_map(|frontend| steered.get(&(frontend.key, list))) {
@@ -257,6 +274,7 @@ impl Dataplane for Userspace {
         ids.iter().for_each(|id| drop(self.steer(id)));
         let ports: Vec<_> = self.ports.values().filter_map(|relayed| relayed.steered.clone()).collect();
         let reconciled = self.steering.reconcile(host, &ports)?;
+        self.presence.iter_mut().try_for_each(Presence::announce)?;
         self.serve_waiting()?;
         Ok(reconciled)
     }
@@ -269,10 +287,22 @@ impl Dataplane for Userspace {
             _ = self.listen(&change.id);
             steering.extend(self.steer(&change.id));
         }
-        // A listener closes only once no rule leads to it.
-        let result = self.steering.update(&steering);
-        self.close(retired);
-        result.and_then(|()| self.serve_waiting())
+        self.retire(retired);
+        self.steering.update(&steering)?;
+        self.serve_waiting()
+    }
+
+    fn stop(&mut self) {
+        if self.presence.take().is_some() {
+            // UDP flows would go on to the listeners.
+            let change = |(id, direct): (PortId, _)| Change {
+                old: self.ports.get(&id).and_then(|it| it.steered.clone()),
+                id,
+                new: Some(direct),
+            };
+            let changes = Vec::from_iter(self.steering.inner.direct_ports().drain().map(change));
+            self.steering.follow(&changes);
+        }
     }
 
     fn beneath(&mut self) -> Option<&mut dyn Dataplane> {
@@ -294,8 +324,10 @@ impl Dataplane for Userspace {
     }
 
     fn needs_reconcile(&mut self, thorough: bool) -> bool {
-        // Another program may have let go of a port.
-        self.steering.needs_reconcile(thorough) || (thorough && self.serve_waiting().is_err())
+        // Another program may have let go of a port, or a listener be due to.
+        let is_due = |(_, until): &(_, Option<Instant>)| until.is_some_and(|until| until <= Instant::now());
+        let may_serve_more = thorough || self.lingering.iter().any(is_due);
+        self.steering.needs_reconcile(thorough) || (may_serve_more && self.serve_waiting().is_err())
     }
 
     fn take_notices(&mut self) -> Vec<Notice> {

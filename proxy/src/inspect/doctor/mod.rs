@@ -23,8 +23,16 @@ use crate::config::{Config, Mode};
 use crate::serve::admin;
 
 /// A running agent's own mode and credentials count in place of these.
-pub const FLAGS: [&str; 7] =
-    ["config", "proxy-mode", "kubeconfig", "master", "manifests", "iptables-variant", "ebpf-cgroup-root"];
+pub const FLAGS: [&str; 8] = [
+    "config",
+    "config-override",
+    "proxy-mode",
+    "kubeconfig",
+    "master",
+    "manifests",
+    "iptables-variant",
+    "ebpf-cgroup-root",
+];
 
 #[derive(Serialize)]
 pub struct Diagnosis {
