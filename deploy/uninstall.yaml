@@ -42,7 +42,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, NET_RAW]
+              # BPF is for handing the edge path's open connections to conntrack.
+              add: [NET_ADMIN, NET_RAW, BPF]
           volumeMounts:
             - name: xtables-lock
               mountPath: /run/xtables.lock

@@ -7,7 +7,7 @@ mod adopt;
 mod filter;
 mod flow;
 
-pub use adopt::Successor;
+pub use adopt::{Successor, Translation};
 pub use filter::Filter;
 pub use flow::Flow;
 pub use nfnetlink::Error;

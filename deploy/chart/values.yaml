@@ -39,7 +39,8 @@ ebpf:
   # ebpf mode has pinned, and not at all if it is empty.
   cgroupRoot: /sys/fs/cgroup
   bpfRoot: /sys/fs/bpf
-  # The devices on which the edge path forwards traffic from outside, and its hook: tc, clsact or xdp.
+  # The devices on which the edge path forwards traffic from outside, and its hook: tc, clsact or xdp. In another
+  # mode, devices only add CAP_BPF, with which the agent hands the edge path's open connections to conntrack.
   edgeDevices: []
   edgeHook: ""
 

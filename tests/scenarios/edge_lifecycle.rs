@@ -83,12 +83,24 @@ fn a_successor_without_it_and_cleanup_remove_it(lab: &Lab<'_>) {
             require(!has_pins(lab) && !filters(lab).contains("fairlead"), filters(lab))
         });
     };
-    for (subject, successor) in [(lab.subject, Mode::Ebpf), (Subject::edge(Hook::Clsact), Mode::Nftables)] {
-        drop(start_as(lab, subject, &[]));
-        assert!(has_pins(lab));
-        let _proxy = start_as(lab, Subject::fairlead(successor), &[]);
-        is_gone();
-        lab.outside.reaches(&web.balancer(), &[&lab.b]);
+    let dns = remote(lab, Udp);
+    for (subject, successor) in [(lab.subject, Mode::Ebpf), (Subject::edge(Hook::Clsact), Mode::Iptables(Variant::Nft))]
+    {
+        let dns = lab.apply_endpoints(dns.clone());
+        let proxy = start_as(lab, subject, &[]);
+        let (open, pinned) = (streams(lab, &web.balancer()), PinnedUdp::open(&lab.outside, &dns.balancer()));
+        pinned.reaches(&lab.b);
+        assert!(has_pins(lab) && flows(&proxy, "taken") == 4.0, "{}", counters(&proxy));
+
+        let _proxy = Traffic::survives(&lab.outside, &web.external(), &[&lab.b], || {
+            drop(proxy);
+            let proxy = start_as(lab, Subject::fairlead(successor), &[]);
+            is_gone();
+            proxy
+        });
+        open.into_iter().for_each(|stream| stream.echoes(1 << 20));
+        lab.apply_endpoints(dns.to(&[&lab.b2]));
+        pinned.reaches(&lab.b2);
     }
     drop(start(lab, &[]));
     assert_eq!(fairlead(lab, &["--cleanup"]).0, 0);

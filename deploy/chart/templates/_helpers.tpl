@@ -79,7 +79,7 @@ securityContext:
   capabilities:
     drop: [ALL]
     # NET_RAW is for iptables-legacy, and NET_BIND_SERVICE for NodePorts below 1024.
-    add: [NET_ADMIN, NET_RAW, NET_BIND_SERVICE{{ if .admin }}, SYS_ADMIN{{ end }}]
+    add: [NET_ADMIN, NET_RAW, NET_BIND_SERVICE{{ if .admin }}, SYS_ADMIN{{ else if $values.ebpf.edgeDevices }}, BPF{{ end }}]
   {{- if .admin }}
   # The runtimes' own profile forbids mounts, and writes to /proc/sys and /sys/fs/bpf.
   appArmorProfile:

@@ -1,18 +1,21 @@
 //! The flow table, as the agent sees it: read in batches, and changed only in ways that cannot race with a packet.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
-use aya::maps::{HashMap, IterableMap, MapData, MapError};
+use aya::maps::{HashMap, IterableMap, Map, MapData, MapError};
 use aya::programs::SchedClassifier;
 use aya::{TestRun, TestRunOptions};
 use nix::libc::ETH_HLEN;
 
 use super::layout::{Leg, Retirement, Tuple, side, state};
-use super::now;
+use super::{LEASE, PINS, now, typed};
 use crate::{Error, sys};
 
 const BATCH: usize = 1024;
+/// For the flows that began as the lease ended to be answered.
+const LAST_HANDSHAKES: Duration = Duration::from_millis(200);
 const NO_EXIST: u64 = 1;
 
 /// How far a flow has come. A UDP flow is established once it has been answered and has lasted two seconds.
@@ -45,6 +48,11 @@ pub struct Entry {
 impl Entry {
     pub fn protocol(&self) -> u8 {
         self.key.protocol
+    }
+
+    /// Where its direction's packets come from.
+    pub fn sender(&self) -> SocketAddr {
+        self.key.ends()[0]
     }
 
     pub fn kind(&self) -> Kind {
@@ -84,6 +92,29 @@ pub struct Flows {
     pub(super) retire: SchedClassifier,
 }
 
+fn read(flows: &HashMap<MapData, Tuple, Leg>, from: u32) -> Result<(Vec<Entry>, Option<u32>), Error> {
+    let read_at = now();
+    let (entries, next) = sys::read_batch(flows, from, BATCH).map_err(Error::during("read the flow table"))?;
+    Ok((entries.into_iter().map(|(key, leg)| Entry { key, leg, read_at }).collect(), next))
+}
+
+/// Visits the entries that an earlier process has pinned, if it has. It first waits for that one's lease to run out.
+pub fn each_pinned_flow(pin_root: &Path, mut visit: impl FnMut(&Entry)) -> Result<(), Error> {
+    let pin = pin_root.join(PINS).join("flows");
+    if !pin.exists() {
+        return Ok(());
+    }
+    let flows = typed(Map::HashMap(MapData::from_pin(pin).map_err(Error::during("open the flow table"))?))?;
+    std::thread::sleep(LEASE + LAST_HANDSHAKES);
+    let mut place = Some(0);
+    while let Some(from) = place {
+        let entries;
+        (entries, place) = read(&flows, from)?;
+        entries.iter().for_each(&mut visit);
+    }
+    Ok(())
+}
+
 impl Flows {
     /// A table that an earlier process pinned keeps its size.
     pub fn capacity(&self) -> Option<u32> {
@@ -92,10 +123,7 @@ impl Flows {
 
     /// Some entries, from the place `from`, and where to go on if more follow. The first place is 0.
     pub fn read(&self, from: u32) -> Result<(Vec<Entry>, Option<u32>), Error> {
-        let read_at = now();
-        let (entries, next) =
-            sys::read_batch(&self.flows, from, BATCH).map_err(Error::during("read the flow table"))?;
-        Ok((entries.into_iter().map(|(key, leg)| Entry { key, leg, read_at }).collect(), next))
+        read(&self.flows, from)
     }
 
     /// For how long one direction went on after the other had fallen silent.

@@ -19,7 +19,7 @@ use aya::{Ebpf, EbpfLoader};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use nix::time::{ClockId, clock_gettime};
 
-pub use self::flows::{Entry, Flows, Kind, Phase};
+pub use self::flows::{Entry, Flows, Kind, Phase, each_pinned_flow};
 pub use self::frontends::{Frontends, Offer};
 pub use self::hooks::{Hook, Hooks};
 pub use self::layout::{Door, FLOW_OUTCOMES, PACKET_OUTCOMES};

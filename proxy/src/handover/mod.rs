@@ -11,7 +11,7 @@ mod uninstall;
 
 use std::io;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use self::iptables::Removed;
 pub use self::ipvs::has_ipvs;
@@ -64,6 +64,9 @@ pub async fn clean_up(config: &Config) -> Result<(), Error> {
 async fn remove_leftovers(config: &Config, kube_proxy_too: bool) -> Result<(), Error> {
     // Without privilege nothing could be seen, and that must not pass for a clean node.
     crate::off_thread(|| conntrack::Table::open()?.for_each(&conntrack::Filter::default(), |_| {})).await?;
+    if let Some(loss) = keep_edge_flows(config).await {
+        warn!("{loss}");
+    }
     ebpf::remove_pins(&config.ebpf.pin_dir)?;
     if kube_proxy_too {
         ipvs::remove_servers().await?;
@@ -79,6 +82,13 @@ async fn remove_leftovers(config: &Config, kube_proxy_too: bool) -> Result<(), E
         crate::off_thread(ipvs::remove_sets).await;
     }
     Ok(())
+}
+
+/// Call before the edge path is removed. Returns what is lost with it, if anything is.
+async fn keep_edge_flows(config: &Config) -> Option<String> {
+    let pins = config.ebpf.pin_dir.clone();
+    let error = crate::off_thread(move || dataplane::ebpf::edge::hand_flows_to_conntrack(&pins)).await.err()?;
+    Some(format!("open connections end with the edge path that carried them: {error}"))
 }
 
 /// Where kube-proxy's rules are, and Fairlead's.

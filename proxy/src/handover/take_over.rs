@@ -7,7 +7,7 @@ use std::time::Duration;
 use tracing::{info, warn};
 
 use super::iptables::Removed;
-use super::{Error, close_loopback, find_rules, ipvs, is_route_localnet_on, remove_rules};
+use super::{Error, close_loopback, find_rules, ipvs, is_route_localnet_on, keep_edge_flows, remove_rules};
 use crate::config::Mode;
 use crate::dataplane::sweep::Sweeper;
 use crate::metrics;
@@ -91,12 +91,16 @@ impl TakeOver {
         {
             close_loopback(variant).await?;
         }
+        let had_edge = config.ebpf.edge.is_none() && config.ebpf.pin_dir.join(ebpf::edge::PINS).exists();
+        if had_edge && let Some(loss) = keep_edge_flows(config).await {
+            self.reporter.announce(true, "EdgeFlowsLost", loss);
+        }
         if config.mode != Mode::Ebpf {
             ebpf::remove_pins(&config.ebpf.pin_dir)?;
         } else if config.ebpf.edge.is_none() {
             ebpf::edge::remove(&config.ebpf.pin_dir)?;
         }
-        Ok(had_ipvs || had_tables || removed.chains > 0)
+        Ok(had_ipvs || had_edge || had_tables || removed.chains > 0)
     }
 
     fn warn_of_losses(&self, host: &Host, removed: &Removed, had_ipvs: bool) {

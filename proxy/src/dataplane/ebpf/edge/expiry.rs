@@ -52,12 +52,16 @@ impl Timeouts {
 
     pub fn of(&self, entry: &Entry, flows: &Flows) -> Duration {
         let has_lost_a_side = || entry.idle() > self.unacknowledged && flows.unanswered_for(entry) > LONGEST_ROUND_TRIP;
+        let is_open_tcp = entry.protocol() == Protocol::Tcp as u8 && entry.phase() == Phase::Established;
+        if is_open_tcp && has_lost_a_side() { self.unacknowledged } else { self.of_phase(entry) }
+    }
+
+    pub fn of_phase(&self, entry: &Entry) -> Duration {
         match (entry.protocol() == Protocol::Udp as u8, entry.phase()) {
             (true, Phase::Established) => self.udp_stream,
             (true, _) => self.udp,
             (_, Phase::Unanswered) => self.unanswered,
             (_, Phase::Answered) => self.answered,
-            (_, Phase::Established) if has_lost_a_side() => self.unacknowledged,
             (_, Phase::Established) => self.established,
             (_, Phase::HalfClosed) => self.half_closed,
             (_, Phase::Closed) => self.closed,

@@ -1,5 +1,6 @@
 //! The edge path: BPF forwards flows from outside to other nodes, and the tables beneath serve whatever it passes.
 
+mod bequest;
 mod devices;
 mod expiry;
 mod helpers;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use ebpf::edge::{Door, Offer};
 
+pub use self::bequest::hand_flows_to_conntrack;
 pub use self::devices::follow_devices;
 pub use self::keeper::Keeper;
 use self::plan::{Plan, door, is_exposed, terms};
