@@ -3,7 +3,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 IMAGE = $(TARGET)/image
 
-.PHONY: build setup demo manifests test scenarios parity soak test-image test-package test-kernel test-upgrade test-neighbours bench bench-edge lint
+.PHONY: build setup demo cluster image cluster-images test-cluster test-release manifests test scenarios parity soak test-image test-package test-kernel test-upgrade test-neighbours bench bench-edge lint
 
 build:
 	scripts/setup.sh build
@@ -37,10 +37,28 @@ soak: build
 		ARGS=endurance::,a_kill_at_any_moment,a_list_that_never_ends,maps_grow
 
 # PROFILE=release builds the image as it ships.
-test-image:
-	scripts/setup.sh image
+image:
+	scripts/setup.sh build image
 	scripts/build-test-image.sh "$(IMAGE)"
+
+test-image: image
 	LAB_IMAGE="$(IMAGE)" $(MAKE) scenarios ARGS="$(or $(ARGS),image::)"
+
+cluster-images: setup image
+	scripts/setup.sh dns
+	flock .lab scripts/unpack-neighbours.sh "$(CURDIR)/.lab/neighbours"
+	cargo build --locked --workspace
+	scripts/build-cluster-images.sh "$(IMAGE)" $(RELEASE)
+
+cluster: cluster-images
+	scripts/cluster.sh up
+
+test-cluster: setup
+	release=$$(scripts/build-release.sh) && $(MAKE) cluster-images RELEASE="$$release" && \
+		LAB_IMAGE="$(IMAGE)" LAB_RELEASE="$$release/fairlead" scripts/as-root.sh "$(TARGET)/debug/cluster-tests" $(ARGS)
+
+test-release:
+	scripts/test-release.sh
 
 test-package: setup
 	scripts/test-package.sh
@@ -49,7 +67,7 @@ test-kernel:
 	scripts/test-kernel.sh $(ARGS)
 
 test-upgrade: setup
-	scripts/test-upgrade.sh $(ARGS)
+	release=$$(scripts/build-release.sh) && LAB_RELEASE="$$release/fairlead" $(MAKE) scenarios ARGS="$(or $(ARGS),upgrade::)"
 
 test-neighbours: setup
 	scripts/test-neighbours.sh $(ARGS)

@@ -8,8 +8,7 @@ work=$(realpath "$1")
 crates=${CARGO_HOME:-$HOME/.cargo}
 
 root() { scripts/as-root.sh "$@"; }
-# With chroot isolation buildah makes no bridge and no firewall rule on this machine.
-buildah() { root env BUILDAH_ISOLATION=chroot buildah --root "$work/storage" --runroot "$work/run" "$@"; }
+buildah() { scripts/buildah.sh "$work" "$@"; }
 
 make_base() {
     local mirror suite container
@@ -29,10 +28,19 @@ make_base() {
 
 buildah inspect --type image localhost/base &>/dev/null || make_base
 cargo fetch --locked
-root rm -rf "$work/rootfs"
-buildah build --layers --pull-never --file deploy/Containerfile --tag localhost/fairlead \
-    --build-arg RUST_BASE=localhost/base --build-arg DEBIAN_BASE=localhost/base --build-arg "PROFILE=${PROFILE:-dev}" \
-    --volume "$(rustc --print sysroot):/opt/rust:ro" --volume "$crates/registry:$crates/registry:ro" \
-    --volume "$work/cargo:/var/cache/cargo" --output "type=local,dest=$work/rootfs" .
+root rm -rf "$work/rootfs" "$work/registry"
+# The manual's own commands, with what they need here. A folder stands in for the registry.
+grep '^buildah ' docs/migration.md | while read -ra words; do
+    case ${words[1]} in
+    build)
+        buildah build --layers --pull-never --tag localhost/fairlead \
+            --build-arg RUST_BASE=localhost/base --build-arg DEBIAN_BASE=localhost/base --build-arg "PROFILE=${PROFILE:-dev}" \
+            --volume "$(rustc --print sysroot):/opt/rust:ro" --volume "$crates/registry:$crates/registry:ro" \
+            --volume "$work/cargo:/var/cache/cargo" --output "type=local,dest=$work/rootfs" "${words[@]:2}"
+        ;;
+    push) buildah push --quiet "${words[@]:2}" "oci:$work/registry:${words[-1]}" ;;
+    *) echo "docs/migration.md has a command that is not run: ${words[*]}" >&2 && exit 1 ;;
+    esac </dev/null
+done
 buildah inspect --type image localhost/fairlead >"$work/image.json"
 buildah images localhost/fairlead

@@ -6,6 +6,7 @@ cd "$(dirname "$0")/.."
 KUBERNETES=1.34.3
 ETCD=3.6.5
 HELM=4.2.0
+COREDNS=1.8.4
 export PATH="${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH:$PWD/.lab/bin"
 
 packages() {
@@ -25,7 +26,7 @@ packages() {
 
 cluster() {
     local missing=()
-    for program in kube-apiserver kube-controller-manager kube-proxy kubeadm kubectl etcd; do
+    for program in kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubeadm kubectl etcd; do
         command -v "$program" >/dev/null || missing+=("$program")
     done
     ((${#missing[@]})) || return 0
@@ -65,6 +66,22 @@ install_helm() {
     curl -fsSL "https://get.helm.sh/helm-v$HELM-$platform.tar.gz" | tar -xzO "$platform/helm" >.lab/download
     chmod +x .lab/download
     mv .lab/download .lab/bin/helm
+}
+
+install_coredns() {
+    ! command -v coredns >/dev/null || return 0
+    mkdir -p .lab/bin
+    if command -v micromamba >/dev/null; then
+        micromamba create -y -q -p "$PWD/.lab/coredns" -c conda-forge "coredns=$COREDNS"
+        ln -sf ../coredns/bin/coredns .lab/bin/coredns
+        return
+    fi
+    packages curl ca-certificates
+    local file
+    file=coredns_${COREDNS}_linux_$(dpkg --print-architecture).tgz
+    curl -fsSL "https://github.com/coredns/coredns/releases/download/v$COREDNS/$file" | tar -xzO coredns >.lab/download
+    chmod +x .lab/download
+    mv .lab/download .lab/bin/coredns
 }
 
 # Where it has no package of its own it is only unpacked, because installing Prometheus would start a server.
@@ -107,6 +124,7 @@ for group in "$@"; do
     old-nft) install_old_nft ;;
     chart) install_helm; install_promtool ;;
     image) packages buildah runc debootstrap debian-archive-keyring ;;
+    dns) install_coredns ;;
     bench) packages haproxy ;;
     *) echo "unknown group $group" >&2 && exit 2 ;;
     esac

@@ -23,6 +23,7 @@ pub struct ControlPlane {
     runtime: Runtime,
     api: Option<Api>,
     folder: PathBuf,
+    has_kubelets: bool,
     pub authorities: Authorities,
     pub fabric: Host,
 }
@@ -49,17 +50,27 @@ impl ControlPlane {
             .for_each(|family| backend::serve(&runtime, &fabric, (fabric.addresses[family], 8080).into()));
         let folder = scratch().join(format!("control-plane-{}", unique_number()));
         fs::create_dir(&folder).expect("a folder for the control plane");
-        Self { runtime, api: None, folder, authorities: Authorities::new(), fabric }
+        Self { runtime, api: None, folder, has_kubelets: false, authorities: Authorities::new(), fabric }
     }
 
     pub fn start() -> Self {
-        let mut this = Self::without_api();
+        Self::start_for(false)
+    }
+
+    /// Real pods need service accounts, and a way to the API server.
+    pub(crate) fn start_for(has_kubelets: bool) -> Self {
+        let mut this = Self { has_kubelets, ..Self::without_api() };
         let at = this.folder.display();
         // The proxy has the built-in role that kube-proxy has, and no more.
-        fs::write(this.folder.join("tokens"), "admin,admin,1,system:masters\nproxy,system:kube-proxy,2\n")
-            .expect("a file");
+        let nodes =
+            ["node1", "node2"].map(|name| format!("{name},system:node:{name},{name},system:masters\n")).concat();
+        fs::write(
+            this.folder.join("tokens"),
+            format!("admin,admin,1,system:masters\nproxy,system:kube-proxy,2\n{nodes}"),
+        )
+        .expect("a file");
         this.fabric.sh(&format!("openssl ecparam -name prime256v1 -genkey -noout -out {at}/accounts.key"));
-        for user in ["admin", "proxy"] {
+        for user in ["admin", "proxy", "node1", "node2"] {
             let kubeconfig = json!({
                 "apiVersion": "v1", "kind": "Config", "current-context": "lab",
                 "clusters": [{"name": "lab", "cluster": {"server": SERVER, "certificate-authority": format!("{at}/apiserver.crt")}}],
@@ -113,6 +124,22 @@ impl ControlPlane {
         let mut command = self.fabric.command(program("kube-controller-manager"));
         command.args(["--controllers=endpointslice-controller", "--leader-elect=false", "--secure-port=0"]);
         Process::start("controllers", command.arg("--kubeconfig").arg(self.kubeconfig("admin")))
+    }
+
+    /// Every controller, and the scheduler.
+    pub(crate) fn start_managers(&self) -> [Process; 2] {
+        let at = self.folder.display();
+        let for_controllers = [
+            format!("--root-ca-file={at}/apiserver.crt"),
+            format!("--service-account-private-key-file={at}/accounts.key"),
+            format!("--flex-volume-plugin-dir={at}/plugins"),
+            "--kube-api-qps=200".into(),
+        ];
+        [("kube-controller-manager", &for_controllers[..]), ("kube-scheduler", &[])].map(|(name, flags)| {
+            let mut command = self.fabric.command(program(name));
+            command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(self.kubeconfig("admin"));
+            Process::start(name, command.args(flags))
+        })
     }
 
     /// kubectl, as the administrator.
@@ -239,8 +266,7 @@ impl ControlPlane {
             "--advertise-address=192.0.2.1",
             "--authorization-mode=RBAC",
             "--allow-privileged",
-            "--endpoint-reconciler-type=none",
-            "--disable-admission-plugins=ServiceAccount",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-account-issuer=https://lab.invalid",
             &format!("--service-cluster-ip-range={}", SERVICE_CIDRS.join(",")),
             &format!("--cert-dir={at}"),
@@ -248,8 +274,11 @@ impl ControlPlane {
             &format!("--service-account-key-file={at}/accounts.key"),
             &format!("--service-account-signing-key-file={at}/accounts.key"),
         ];
-        let certificates = self.authorities.install(&self.folder);
-        Process::start("kube-apiserver", self.fabric.command(program("kube-apiserver")).args(flags).args(certificates))
+        let mut command = self.fabric.command(program("kube-apiserver"));
+        if !self.has_kubelets {
+            command.args(["--endpoint-reconciler-type=none", "--disable-admission-plugins=ServiceAccount"]);
+        }
+        Process::start("kube-apiserver", command.args(flags).args(self.authorities.install(&self.folder)))
     }
 }
 

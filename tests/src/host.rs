@@ -24,6 +24,8 @@ use socket2::{Domain, Socket, Type};
 use crate::{Family, PerFamily, eventually, isolation, program};
 
 const HOLD: &str = "FAIRLEAD_LAB_HOLD";
+/// Names a process whose network namespace the host joins, in place of making one.
+const JOIN: &str = "FAIRLEAD_LAB_JOIN";
 const IS_NODE: &str = "FAIRLEAD_LAB_NODE";
 
 /// All of these are per network namespace.
@@ -54,7 +56,7 @@ pub struct Host {
     /// How many datagrams its UDP backends have received.
     pub datagrams: Arc<AtomicU64>,
     pub(crate) memory: crate::expect::Memory,
-    pub(crate) cgroup: PathBuf,
+    pub cgroup: PathBuf,
     holder: Child,
     channel: Mutex<UnixStream>,
 }
@@ -67,6 +69,17 @@ impl Host {
         node: Option<&'static str>,
         parent: Option<&Host>,
     ) -> Self {
+        Self::start_in(None, name, addresses, node, parent)
+    }
+
+    /// With `network`, the host stands in the network namespace of that process.
+    pub(crate) fn start_in(
+        network: Option<u32>,
+        name: &'static str,
+        addresses: [String; 2],
+        node: Option<&'static str>,
+        parent: Option<&Host>,
+    ) -> Self {
         let cgroup =
             parent.map_or_else(isolation::cgroup, |it| it.cgroup.clone()).join(format!("{name}-{}", unique_number()));
         fs::create_dir(&cgroup).expect("a cgroup for the host");
@@ -74,6 +87,7 @@ impl Host {
         let holder = Command::new(std::env::current_exe().expect("the running program has a path"))
             .env(HOLD, &cgroup)
             .envs((node == Some(name)).then_some((IS_NODE, "1")))
+            .envs(network.map(|pid| (JOIN, pid.to_string())))
             .stdin(OwnedFd::from(theirs))
             .spawn()
             .expect("the host's process starts");
@@ -180,6 +194,16 @@ fn set_sysctl(name: &str, value: &str) {
 pub(crate) fn hold_if_asked() {
     let Some(cgroup) = std::env::var_os(HOLD) else { return };
     fs::write(Path::new(&cgroup).join("cgroup.procs"), "0").expect("the host joins its cgroup");
+    if let Ok(pid) = std::env::var(JOIN) {
+        let namespace = File::open(format!("/proc/{pid}/ns/net")).expect("the process is running");
+        setns(namespace, CloneFlags::CLONE_NEWNET).expect("the host joins the process's network");
+    } else {
+        make_namespaces();
+    }
+    serve_sockets()
+}
+
+fn make_namespaces() {
     unshare(CloneFlags::CLONE_NEWNET).expect("a new network namespace");
     if std::env::var_os(IS_NODE).is_some() {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP).expect("the node's namespaces");
@@ -191,7 +215,9 @@ pub(crate) fn hold_if_asked() {
         isolation::make_read_only(Path::new("/sys/module"));
     }
     SYSCTLS.into_iter().for_each(|(name, value)| set_sysctl(name, value));
+}
 
+fn serve_sockets() -> ! {
     let mut channel = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().expect("a channel to the lab"));
     channel.write_all(&[0]).expect("the lab is listening");
     let mut request = [0; 3];

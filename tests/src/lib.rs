@@ -4,9 +4,11 @@
 
 mod backend;
 pub mod certificates;
+pub mod cluster;
 mod control_plane;
 mod expect;
 mod flows;
+mod furnish;
 mod host;
 mod isolation;
 mod kubelet;

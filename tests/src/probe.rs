@@ -157,7 +157,7 @@ impl Host {
     }
 
     /// One new connection, which must be answered at its first attempt.
-    pub(crate) fn probe_once(&self, target: SocketAddr, protocol: Protocol) -> Outcome {
+    pub fn probe_once(&self, target: SocketAddr, protocol: Protocol) -> Outcome {
         self.exchange(None, target, protocol, [HANDSHAKE, ANSWER])
     }
 

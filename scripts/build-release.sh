@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Builds the last release from git, once, and runs the scenarios that swap the current build in for it.
-# Arguments go to the scenario runner, in place of the filter that chooses all of those.
+# Builds the last release from git, once, and prints the folder that holds its binary and its deploy/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,5 +31,6 @@ mkdir -p "$folder"
 (
     flock 9
     [[ -x $folder/fairlead ]] || build_release
-) 9<"$folder"
-LAB_RELEASE=$folder/fairlead exec make scenarios ARGS="${*:-upgrade::}"
+    git archive "$RELEASE" deploy | tar -x -C "$folder"
+) 9<"$folder" >&2
+echo "$folder"
