@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use lab::cluster::Cluster;
 use lab::{Host, Metrics, Mode, require};
 use serde_json::Value;
 
@@ -178,6 +179,22 @@ pub fn a_surge_leaves_no_node_without_an_agent() {
             site.manual("helm rollback");
             site.is_served_by("fairlead", Mode::Ebpf, &[Trace::SocketPath]);
         }
+    });
+}
+
+/// This kube-proxy does not notice that Fairlead has removed its rules.
+pub fn a_kube_proxy_that_came_back_early_is_restarted() {
+    let site = Site::on(Cluster::start("nftables"));
+    site.under_traffic(|| {
+        site.manual_with(INSTALL, ["mode=nftables", "mode=nftables,configOverride.nftables.syncPeriod=3s"]);
+        site.take_over(Mode::Nftables, &[]);
+        site.manual(UNPARK);
+        site.cluster.eventually("both agents have seen kube-proxy", || {
+            let events = site.manual("get events");
+            require(events.matches("AnotherProxy").count() >= 2, events)
+        });
+        site.cluster.nodes().into_iter().for_each(|node| site.holds_only(node, &[Trace::Nftables]));
+        site.uninstall();
     });
 }
 

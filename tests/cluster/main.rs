@@ -43,6 +43,7 @@ fn main() {
         chart::a_canary_is_rolled_out_and_removed,
         chart::every_mode_follows_every_other,
         chart::a_surge_leaves_no_node_without_an_agent,
+        chart::a_kube_proxy_that_came_back_early_is_restarted,
         chart::the_plain_manifest_is_installed_and_removed,
     ];
     let in_each_mode: [(_, fn(Mode)); _] = stories![

@@ -29,7 +29,7 @@ pub fn the_readmes_commands_swap_the_image() {
     let site = Site::start();
     site.under_traffic(|| {
         site.debug_pod();
-        site.manual("set image");
+        site.manual("set image daemonset");
         site.is_served_by("kube-proxy", IPTABLES, &[]);
         assert!(site.manual("fairlead explain").contains("kernel: agrees"));
         assert!(site.debug_pod().contains("10.97.0.1:80/tcp"));
@@ -59,7 +59,7 @@ pub fn a_broken_image_stops_at_its_first_node() {
 pub fn the_release_is_upgraded() {
     let site = Site::start();
     site.under_traffic(|| {
-        site.manual_with("set image", [TAG, "release"]);
+        site.manual_with("set image daemonset", [TAG, "release"]);
         site.is_served_by("kube-proxy", IPTABLES, &[]);
         site.swap_in();
     });
@@ -97,10 +97,8 @@ pub fn kubeadm_upgrade_is_told_to_leave_it() {
         },
         "spec": {"nodeName": "node1", "containers": [{"name": "kube-apiserver", "image": "registry.example/pause:1"}]},
     }));
-    site.run(
-        r#"kubeadm init phase upload-config all --config kubeadm.yaml --kubeconfig "$KUBECONFIG"
-           kubectl annotate node node1 --overwrite kubeadm.alpha.kubernetes.io/cri-socket=unix:///run/containerd/containerd.sock"#,
-    );
+    site.run(r#"kubeadm init phase upload-config all --config kubeadm.yaml --kubeconfig "$KUBECONFIG""#);
+    node.sh("echo 'containerRuntimeEndpoint: unix:///run/containerd/containerd.sock' > /var/lib/kubelet/instance-config.yaml");
     let (kubeadm, [admin, kubelet]) = (lab::program("kubeadm"), ["admin", "node1"].map(|user| api.kubeconfig(user)));
     node.sh(&format!(
         "mkdir -p /etc/kubernetes; cd /etc/kubernetes; cp {admin:?} admin.conf; cp {kubelet:?} kubelet.conf"

@@ -59,7 +59,7 @@ pub fn large_requests_pass(stage: &Stage<'_>) {
     }
 }
 
-/// If conntrack passed it on untranslated, the client would answer the pod itself with a reset that counts.
+/// It is a late retransmission. If conntrack passed it on untranslated, the client would answer the pod itself with a reset that counts.
 pub fn a_segment_outside_the_window_breaks_nothing(stage: &Stage<'_>) {
     let (target, [pod]) = (stage.apply(stage.service()).cluster().only(V4), stage.pods([1]));
     reaches(stage.clients[0], &target, &[&pod]);
@@ -80,7 +80,7 @@ pub fn a_segment_outside_the_window_breaks_nothing(stage: &Stage<'_>) {
     };
     let number = |at: usize| u32::from_be_bytes(ping[at..at + 4].try_into().expect("four bytes"));
     let words =
-        [number(0).rotate_left(16), number(8).wrapping_add(1 << 30), number(4).wrapping_add(4), 0x5018_ffff, 0, 0];
+        [number(0).rotate_left(16), number(8).wrapping_sub(100_000), number(4).wrapping_add(4), 0x5018_ffff, 0, 0];
     let mut segment = words.map(u32::to_be_bytes).concat();
     let covered = [&from.octets()[..], &to.octets(), &[0, Tcp as u8, 0, segment.len() as u8], &segment].concat();
     let sum = covered.chunks(2).map(|it| u32::from(u16::from_be_bytes([it[0], it[1]]))).sum::<u32>() % 0xffff;

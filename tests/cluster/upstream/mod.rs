@@ -26,7 +26,7 @@ pub fn trials() -> Vec<Trial> {
         services::ports_are_added_changed_and_deleted,
         services::the_type_changes_to_and_from_external_name,
         services::a_service_is_deleted_and_made_again,
-        services::labels_take_a_service_out_and_back,
+        services::another_proxys_label_comes_and_goes,
         services::each_order_of_families_shares_one_selector,
         services::a_balancer_serves_without_node_ports_and_within_ranges,
         services::a_second_service_cidr_is_served,

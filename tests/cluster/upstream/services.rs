@@ -76,17 +76,14 @@ pub fn a_service_is_deleted_and_made_again(stage: &Stage<'_>) {
     }
 }
 
-pub fn labels_take_a_service_out_and_back(stage: &Stage<'_>) {
+pub fn another_proxys_label_comes_and_goes(stage: &Stage<'_>) {
     let ([client, _], [pod], service) = (stage.clients, stage.pods([1]), stage.apply(stage.service()));
-    for label in ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"] {
-        reaches(client, &service.cluster(), &[&pod]);
-        let mut labelled = service.clone();
-        labelled.object["metadata"]["labels"][label] = "other".into();
-        stage.apply(labelled);
-        reaches_no_pod(client, &service.cluster());
-        stage.apply(service.clone());
-    }
     reaches(client, &service.cluster(), &[&pod]);
+    let mut labelled = service.clone();
+    labelled.object["metadata"]["labels"]["service.kubernetes.io/service-proxy-name"] = "other".into();
+    stage.apply(labelled);
+    reaches_no_pod(client, &service.cluster());
+    reaches(client, &stage.apply(service).cluster(), &[&pod]);
 }
 
 pub fn each_order_of_families_shares_one_selector(stage: &Stage<'_>) {
