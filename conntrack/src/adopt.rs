@@ -12,7 +12,7 @@ use crate::flow::{Flow, cta};
 
 /// `NLM_F_CREATE` and `NLM_F_EXCL`.
 pub(crate) const CREATE_FLAGS: u16 = 0x600;
-const NEW: u8 = 0;
+pub(crate) const NEW: u8 = 0;
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 const TCP: u8 = 6;
@@ -40,6 +40,13 @@ pub struct Translation {
     pub timeout: Duration,
 }
 
+impl Translation {
+    pub(crate) fn of(flow: &Flow<'_>) -> Self {
+        let Flow { protocol, client, destination, server, seen_client, .. } = *flow;
+        Self { protocol, client, destination, server, seen_client, timeout: flow.time_left() }
+    }
+}
+
 impl Flow<'_> {
     /// Only an open TCP connection that is translated without NAT has one.
     pub fn successor(&self) -> Option<Successor> {
@@ -64,11 +71,9 @@ fn creation(flow: &Flow<'_>) -> Option<Request> {
     if !flow.is_translated() || status & STATUS_DESTINATION_NAT != 0 {
         return None;
     }
-    let Flow { protocol, client, destination, server, seen_client, .. } = *flow;
-    let translation = Translation { protocol, client, destination, server, seen_client, timeout: Duration::ZERO };
     let request =
         Request::new(crate::SUBSYSTEM, NEW, flow.family).nested(cta::TUPLE_ORIG, |it| it.copy(flow.original_tuple));
-    let mut request = translating(request, &translation, status & STATUS_KEPT);
+    let mut request = translating(request, &Translation::of(flow), status & STATUS_KEPT);
     for (kind, value) in entry.iter().filter(|(kind, _)| [cta::TIMEOUT, cta::MARK, cta::ZONE].contains(kind)) {
         request = request.attribute(kind, value.bytes());
     }
@@ -78,7 +83,7 @@ fn creation(flow: &Flow<'_>) -> Option<Request> {
     Some(in_state(request, phase.max(TCP_ESTABLISHED)))
 }
 
-fn translating(request: Request, flow: &Translation, status: u32) -> Request {
+pub(crate) fn translating(request: Request, flow: &Translation, status: u32) -> Request {
     let request = request
         // The kernel sets the flags only where its own translation changes this tuple.
         .nested(cta::TUPLE_REPLY, |it| tuple(it, flow.protocol, flow.destination, flow.client))

@@ -1,6 +1,7 @@
 //! One conntrack entry, read in place from a dump.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use nfnetlink::{Attributes, Message, Request};
 
@@ -21,6 +22,7 @@ pub(crate) mod cta {
 
     pub const TUPLE_IP: u16 = 1;
     pub const TUPLE_PROTO: u16 = 2;
+    pub const TUPLE_ZONE: u16 = 3;
 
     pub const IP_V4_SRC: u16 = 1;
     pub const IP_V4_DST: u16 = 2;
@@ -101,6 +103,11 @@ impl<'a> Flow<'a> {
     /// Whether the destination was rewritten.
     pub fn is_translated(&self) -> bool {
         self.server != self.destination
+    }
+
+    /// Until it expires, in whole seconds.
+    pub fn time_left(&self) -> Duration {
+        Duration::from_secs(self.entry.get(cta::TIMEOUT).and_then(Attributes::be_u32).unwrap_or(0).into())
     }
 
     pub(crate) fn delete_request(&self) -> Request {

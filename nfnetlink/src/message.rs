@@ -51,11 +51,17 @@ impl Request {
     }
 
     pub fn append_to(&self, out: &mut Vec<u8>, flags: u16) {
+        self.append_numbered(out, flags, 0);
+    }
+
+    /// A refusal of it comes with this `sequence`.
+    pub fn append_numbered(&self, out: &mut Vec<u8>, flags: u16, sequence: u32) {
         let length = NETLINK_HEADER_LEN + NETFILTER_HEADER_LEN + self.attributes.len();
         let mut header = NetlinkHeader::default();
         header.length = length as u32;
         header.message_type = self.kind;
         header.flags = NLM_F_REQUEST | flags;
+        header.sequence_number = sequence;
         let start = out.len();
         out.resize(start + NETLINK_HEADER_LEN, 0);
         header.emit(&mut out[start..]);

@@ -60,24 +60,14 @@ fn kept_connections(client: &Host, target: &Target) -> Check<'static> {
     })
 }
 
-/// When a flow moves, the reply that is on its way from the old backend has lost its translation. That one loss is
-/// allowed, and is told by the next answer coming from another backend.
 fn pinned_udp(client: &Host, address: SocketAddr, backends: Backends) -> Check<'static> {
     let flow = PinnedUdp::open(client, &Target { addresses: vec![address], protocol: Udp });
     flow.0[0].set_read_timeout(Some(stretched(ANSWER))).expect("a socket");
-    let name = format!("pinned UDP from {} to {address}", client.name);
-    let mut before = None;
-    Check::new(name.clone(), move || {
-        let mut outcome = flow.ask().remove(0);
-        let was_lost = outcome == Outcome::Silent && backends == Backends::Move;
-        if was_lost {
-            outcome = flow.ask().remove(0);
-            eprintln!("{name}: one reply was lost on the way from {before:?} to {:?}", outcome.backend());
-        }
+    let mut first = None;
+    Check::new(format!("pinned UDP from {} to {address}", client.name), move || {
+        let outcome = flow.ask().remove(0);
         is_from(&outcome, "web-")?;
-        let now = outcome.backend().map(str::to_owned);
-        let has_moved = std::mem::replace(&mut before, now.clone()).is_some_and(|before| Some(before) != now);
-        require(if was_lost { has_moved } else { !has_moved || backends == Backends::Move }, (was_lost, outcome))
+        require(backends == Backends::Move || *first.get_or_insert(outcome.clone()) == outcome, (&first, outcome))
     })
 }
 

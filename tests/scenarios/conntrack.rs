@@ -1,5 +1,6 @@
 //! Flows that would stay with a backend that is gone, and flows that must be left alone.
 
+use std::io::Read;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -11,6 +12,9 @@ scenarios! {
     a_one_way_flow_follows_too,
     a_flow_from_before_the_service_is_taken_in,
     a_first_reply_after_the_sweep_does_not_pin_the_flow: differs("kube-proxy does not look again after a sweep"),
+    a_reply_on_its_way_outlives_the_move: differs("kube-proxy loses it")
+        .not_relayed("a relay moves its own sessions")
+        .without_edge(),
     a_flow_to_an_emptied_or_deleted_service_reaches_nobody: differs("kube-proxy leaves it with the old backend"),
     changes_made_while_the_proxy_was_down_are_swept: differs("kube-proxy never clears a deleted Service's flows"),
     only_the_removed_backends_flows_move,
@@ -100,6 +104,40 @@ fn a_first_reply_after_the_sweep_does_not_pin_the_flow(lab: &Lab<'_>) {
         server.send_to(b"late", &client.local_addr().unwrap()).unwrap();
     }
     flow.reaches(&lab.a);
+}
+
+fn a_reply_on_its_way_outlives_the_move(lab: &Lab<'_>) {
+    let mut dns = lab.service("dns", Udp).with_node_port().to(&[&lab.b]);
+    dns.target_port = 5353;
+    let _proxy = lab.start(&[]);
+    for (client, target) in [(&lab.client, dns.cluster()), (&lab.outside, dns.node_port(&lab.node1))] {
+        for family in Family::ALL {
+            let (target, address) = (target.clone().only(family), (lab.b.addresses[family], dns.target_port).into());
+            let (slow_server, flow) =
+                (lab.b.client_socket(Some(address), address, Udp), PinnedUdp::open(client, &target));
+            lab.apply(dns.clone());
+            let (_, asker) = eventually("the slow server is asked", || {
+                flow.tell();
+                slow_server.recv_from(&mut []).map_err(|error| error.to_string())
+            });
+            let before = flow_ids(&lab.node1, &target);
+
+            lab.apply_endpoints(Service { target_port: 8080, ..dns.clone() }.to(&[&lab.b2]));
+            eventually("the flow is swept", || {
+                flow.tell();
+                require(flow_ids(&lab.node1, &target).is_disjoint(&before), "its entry")
+            });
+            let late_reply = || {
+                slow_server.send_to(b"late", &asker).unwrap();
+                (&flow.0[0]).read(&mut [0; 8]).map_err(|error| error.kind())
+            };
+            assert_eq!(late_reply(), Ok(4), "{target:?}");
+            flow.reaches(&lab.b2);
+            if family == V6 && client.name == "outside" {
+                eventually("replies do not keep the way open", || require(late_reply().is_err(), "they do"));
+            }
+        }
+    }
 }
 
 fn a_flow_to_an_emptied_or_deleted_service_reaches_nobody(lab: &Lab<'_>) {

@@ -12,8 +12,10 @@ use crate::serve::health::{Health, Rival};
 
 /// It varies, so that two that have let go for each other do not meet again.
 const RETRY: Duration = Duration::from_millis(100);
+const SURE: u64 = 4;
 
 pub async fn until_free(config: &Config, health: &Health) -> io::Result<WriterLock> {
+    let mut in_a_row = 0_u64;
     loop {
         let rival = match WriterLock::try_take()? {
             None => Rival::Fairlead,
@@ -29,7 +31,9 @@ pub async fn until_free(config: &Config, health: &Health) -> io::Result<WriterLo
                 return Ok(lock);
             }
         };
-        if health.set_rival(Some(rival)) != Some(rival) {
+        // Beside kube-proxy, another that stands by holds the lock now and then, for a moment.
+        in_a_row = if rival == Rival::Fairlead { in_a_row + 1 } else { 0 };
+        if (rival == Rival::KubeProxy || in_a_row >= SURE) && health.set_rival(Some(rival)) != Some(rival) {
             warn!("{} runs on this node; standing by to take over when it ends", rival.name());
         }
         tokio::time::sleep(RETRY.mul_f32(0.5 + fastrand::f32())).await;

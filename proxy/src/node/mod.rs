@@ -34,10 +34,26 @@ pub fn set_sysctl(name: &str, value: &str) -> io::Result<()> {
     std::fs::write(format!("/proc/sys/{name}"), value)
 }
 
+/// The setting `nf_conntrack_NAME`, or else the kernel's `usual` seconds.
+pub fn conntrack_timeout(name: &str, usual: u64) -> std::time::Duration {
+    let seconds = sysctl(&format!("net/netfilter/nf_conntrack_{name}"));
+    std::time::Duration::from_secs(seconds.ok().and_then(|text| text.parse().ok()).unwrap_or(usual))
+}
+
+/// How many more entries conntrack can take before this share of its limit is in use.
+pub fn conntrack_room(share: f64) -> Option<usize> {
+    let [count, limit] = conntrack_use()?;
+    Some((limit * share - count) as usize)
+}
+
 /// Conntrack entries in use, as a share of their limit.
 pub fn conntrack_fill() -> Option<f64> {
+    conntrack_use().map(|[count, limit]| count / limit)
+}
+
+fn conntrack_use() -> Option<[f64; 2]> {
     let read = |name| sysctl(&format!("net/netfilter/nf_conntrack_{name}")).ok()?.parse::<f64>().ok();
-    Some(read("count")? / read("max").filter(|limit| *limit > 0.0)?)
+    Some([read("count")?, read("max").filter(|limit| *limit > 0.0)?])
 }
 
 /// The families that the kernel has switched on.

@@ -62,7 +62,7 @@ pub fn a_pod_sees_its_client_and_reaches_itself(stage: &Stage<'_>) {
 
 pub fn a_failed_or_evicted_pod_is_refused(stage: &Stage<'_>) {
     let ([client, _], cluster) = (stage.clients, &stage.site.cluster);
-    let service = stage.apply(stage.service().with(json!({"publishNotReadyAddresses": true})));
+    let service = stage.apply(stage.service());
     let ends = [
         // The kubelet ends this one, and its object stays, as after an eviction for want of room.
         (

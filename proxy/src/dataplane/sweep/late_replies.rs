@@ -1,4 +1,6 @@
-//! A reply that is on its way when an untranslated flow is deleted starts that flow again, backwards. The client's
+//! Replies that are on their way when a UDP flow is deleted.
+//!
+//! That of a translated flow would be lost. That of an untranslated one starts the flow again, backwards: the client's
 //! datagrams then count as replies, and no rule ever sees them. So such flows are looked for a little later.
 
 use std::collections::HashSet;
@@ -8,10 +10,36 @@ use std::time::{Duration, Instant};
 use conntrack::{Filter, Flow, Table};
 
 use crate::model::{Family, Protocol};
+use crate::node;
 
 /// The pauses before each look.
 const PAUSES: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(2)];
 const MAX_FLOWS: usize = 16_384;
+/// A flow that has been silent for longer is taken to await no reply.
+const BUSY: Duration = Duration::from_secs(2);
+
+/// Picks the translated flows of one sweep whose replies should still be delivered.
+#[derive(Default)]
+pub struct BusyFlows {
+    /// What a packet sets a flow's time to: for an exchange, and for a stream.
+    timeouts: Option<[Duration; 2]>,
+    count: usize,
+}
+
+impl BusyFlows {
+    pub fn admits(&mut self, flow: &Flow<'_>) -> bool {
+        if flow.protocol != Protocol::Udp as u8 || !flow.is_translated() || self.count == MAX_FLOWS {
+            return false;
+        }
+        let read = || {
+            [("udp_timeout", 30), ("udp_timeout_stream", 120)].map(|(name, usual)| node::conntrack_timeout(name, usual))
+        };
+        let is_recent = |full: &Duration| full.checked_sub(flow.time_left()).is_some_and(|silence| silence <= BUSY);
+        let is_busy = self.timeouts.get_or_insert_with(read).iter().any(is_recent);
+        self.count += usize::from(is_busy);
+        is_busy
+    }
+}
 
 #[derive(Default)]
 pub struct LateReplies {

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use conntrack::Fate;
 use parking_lot::MutexGuard;
 use tracing::{debug, warn};
 
 use super::Shared;
-use super::late_replies::LateReplies;
+use super::late_replies::{BusyFlows, LateReplies};
 use super::ledger::Due;
 use crate::metrics::Metrics;
 use crate::model::{Family, Protocol};
@@ -64,17 +65,16 @@ fn sweep(
     due: &Due,
 ) -> Result<(), conntrack::Error> {
     let started = Instant::now();
-    let mut deleted = 0;
+    let (mut deleted, mut busy) = (0, BusyFlows::default());
     for filter in due.filters(family, protocol) {
-        // Each flow is judged by the rules as they are now, which may be newer than this sweep.
-        let is_stale = |flow: &conntrack::Flow<'_>| {
-            let is_stale = shared.state.lock().ledgers[family].is_stale(due, protocol, flow.destination, flow.server);
-            if is_stale {
-                late.deleting(flow);
+        deleted += table.judge(&filter, |flow| {
+            // Each flow is judged by the rules as they are now, which may be newer than this sweep.
+            if !shared.state.lock().ledgers[family].is_stale(due, protocol, flow.destination, flow.server) {
+                return Fate::Stays;
             }
-            is_stale
-        };
-        deleted += table.delete_where(&filter, is_stale)?;
+            late.deleting(flow);
+            if busy.admits(flow) { Fate::DeletedButAnswered } else { Fate::Deleted }
+        })?;
     }
     metrics.swept(family, protocol, deleted, started.elapsed());
     debug!(%family, %protocol, deleted, "swept conntrack");

@@ -31,12 +31,8 @@ pub struct Timeouts {
 }
 
 impl Timeouts {
-    /// Each falls back on the kernel's default.
     pub fn of_conntrack() -> Self {
-        let read = |name: &str, default| {
-            let seconds = node::sysctl(&format!("net/netfilter/nf_conntrack_{name}"));
-            Duration::from_secs(seconds.ok().and_then(|text| text.parse().ok()).unwrap_or(default))
-        };
+        let read = node::conntrack_timeout;
         Self {
             unanswered: read("tcp_timeout_syn_sent", 120),
             answered: read("tcp_timeout_syn_recv", 60),
