@@ -79,8 +79,9 @@ pub fn a_canary_is_rolled_out_and_removed() {
         site.manual("DoesNotExist");
         site.cluster.rolled_out(system, "daemonset/kube-proxy");
         site.manual("fairlead-canary=true");
-        is_canary();
+        site.manual("wait daemonset/fairlead");
         assert!(site.manual("fairlead status").contains("nftables"));
+        is_canary();
         site.cluster.eventually("the loss is told", || {
             let events = site.manual("get events");
             require(events.contains("LocalhostNodePortsLost"), events)
@@ -107,10 +108,7 @@ pub fn a_canary_is_rolled_out_and_removed() {
         site.is_served_by("fairlead", Mode::Nftables, &[]);
         assert!(site.debug_pod().contains("has every right"));
 
-        let refusal = site.cluster.shell(manual::command("uninstall.sh registry")).output().expect("a shell starts");
-        let message = String::from_utf8_lossy(&refusal.stderr);
-        assert!(!refusal.status.success() && message.contains("no kube-proxy runs on: node1 node2"), "{refusal:?}");
-        site.follows_changes();
+        site.refuses(manual::command("uninstall.sh registry"), "no kube-proxy runs on: node1 node2");
         site.give_back();
     });
 }
@@ -203,6 +201,8 @@ pub fn the_plain_manifest_is_installed_and_removed() {
     site.under_traffic(|| {
         site.manual("deploy/fairlead.yaml");
         site.take_over(Mode::Nftables, &[]);
+        let mistyped = manual::command("--without-kube-proxy").replace(TAG, "missing");
+        site.refuses(&format!("UNINSTALL_TIMEOUT=5s {mistyped}"), "do not start");
     });
     site.manual("--without-kube-proxy");
     site.cluster.nodes().into_iter().for_each(|node| site.holds_only(node, &[]));

@@ -184,11 +184,7 @@ impl Site {
     #[track_caller]
     pub fn debug_pod(&self) -> String {
         self.manual("deploy/debug-pod.yaml");
-        self.cluster.eventually("the debug pod has ended", || {
-            let phase =
-                self.cluster.api.get("/api/v1/namespaces/kube-system/pods/fairlead-debug")["status"]["phase"].take();
-            require(phase == "Succeeded" || phase == "Failed", phase)
-        });
+        self.manual("wait pod/fairlead-debug");
         let log = self.manual("logs fairlead-debug");
         self.manual("delete pod fairlead-debug");
         assert!(log.matches("this node can serve it").count() >= 3 && !log.contains("PROBLEM"), "{log}");
@@ -201,6 +197,15 @@ impl Site {
         self.manual("uninstall.sh registry");
         self.cluster.nodes().into_iter().for_each(|node| self.holds_only(node, &[Trace::KubeProxy]));
         self.is_uninstalled();
+        self.follows_changes();
+    }
+
+    /// The script must end with this `cause`, and leave the agents to serve.
+    #[track_caller]
+    pub fn refuses(&self, script: &str, cause: &str) {
+        let refusal = self.cluster.shell(script).output().expect("a shell starts");
+        assert!(!refusal.status.success() && String::from_utf8_lossy(&refusal.stderr).contains(cause), "{refusal:?}");
+        assert!(!self.run("kubectl get daemonsets -A -o name").contains("fairlead-uninstall"));
         self.follows_changes();
     }
 

@@ -3,6 +3,7 @@
 use lab::Mode;
 use serde_json::{Value, json};
 
+use crate::manual;
 use crate::site::{EVERY_CHANGE, IPTABLES, Site, TAG, Trace, name_of};
 
 const SWAP: &str = "\"readinessProbe\": {";
@@ -73,6 +74,7 @@ pub fn kube_proxy_comes_back(mode: Mode) {
         site.manual("FAIRLEAD_CONFIG_OVERRIDE");
         site.set_mode(mode);
         site.cluster.nodes().into_iter().for_each(|node| site.serves_node_ports_everywhere(node));
+        site.refuses(manual::command("uninstall.sh registry"), "has Fairlead's image on: node1 node2");
 
         site.manual("\"readinessProbe\": null");
         site.cluster.rolled_out("kube-system", "daemonset/kube-proxy");
