@@ -107,12 +107,13 @@ fn a_first_reply_after_the_sweep_does_not_pin_the_flow(lab: &Lab<'_>) {
 }
 
 fn a_reply_on_its_way_outlives_the_move(lab: &Lab<'_>) {
-    let mut dns = lab.service("dns", Udp).with_node_port().to(&[&lab.b]);
-    dns.target_port = 5353;
     let _proxy = lab.start(&[]);
-    for (client, target) in [(&lab.client, dns.cluster()), (&lab.outside, dns.node_port(&lab.node1))] {
+    for client in [&lab.client, &lab.outside] {
         for family in Family::ALL {
-            let (target, address) = (target.clone().only(family), (lab.b.addresses[family], dns.target_port).into());
+            let name = format!("{}-{family}", client.name).to_lowercase();
+            let dns = Service { target_port: 5353, ..lab.service(&name, Udp) }.with_node_port().to(&[&lab.b]);
+            let target = if client.name == "outside" { dns.node_port(&lab.node1) } else { dns.cluster() };
+            let (target, address) = (target.only(family), (lab.b.addresses[family], dns.target_port).into());
             let (slow_server, flow) =
                 (lab.b.client_socket(Some(address), address, Udp), PinnedUdp::open(client, &target));
             lab.apply(dns.clone());
@@ -120,12 +121,12 @@ fn a_reply_on_its_way_outlives_the_move(lab: &Lab<'_>) {
                 flow.tell();
                 slow_server.recv_from(&mut []).map_err(|error| error.to_string())
             });
-            let before = flow_ids(&lab.node1, &target);
 
             lab.apply_endpoints(Service { target_port: 8080, ..dns.clone() }.to(&[&lab.b2]));
             eventually("the flow is swept", || {
                 flow.tell();
-                require(flow_ids(&lab.node1, &target).is_disjoint(&before), "its entry")
+                let servers = of_flows(&lab.node1, &target, |flow| flow.server);
+                require(!servers.contains(&address), servers)
             });
             let late_reply = || {
                 slow_server.send_to(b"late", &asker).unwrap();

@@ -30,7 +30,16 @@ pub fn localhost(port: u16) -> SocketAddr {
 
 /// The ids of the host's conntrack entries to `target`. An entry that was deleted and made again has a new one.
 pub fn flow_ids(host: &Host, target: &Target) -> std::collections::BTreeSet<u32> {
-    let mut ids = std::collections::BTreeSet::new();
+    of_flows(host, target, |flow| flow.id)
+}
+
+/// What `read` finds in each of those entries.
+pub fn of_flows<T: Ord>(
+    host: &Host,
+    target: &Target,
+    read: impl Fn(&::conntrack::Flow<'_>) -> T,
+) -> std::collections::BTreeSet<T> {
+    let mut found = std::collections::BTreeSet::new();
     let mut table = host.within(::conntrack::Table::open).expect("the conntrack table");
     for address in &target.addresses {
         let filter = ::conntrack::Filter {
@@ -40,9 +49,9 @@ pub fn flow_ids(host: &Host, target: &Target) -> std::collections::BTreeSet<u32>
             destination_port: Some(address.port()),
             ..Default::default()
         };
-        table.for_each(&filter, |flow| _ = ids.insert(flow.id)).expect("a dump");
+        table.for_each(&filter, |flow| _ = found.insert(read(flow))).expect("a dump");
     }
-    ids
+    found
 }
 
 /// Counts every commit to nftables on the host, by any program.
