@@ -116,7 +116,8 @@ featureGates: {{PreferSameTrafficDistribution: false}}"
         "--config-override={nodePortAddresses: [all], mode: nftables, portRange: 3-4, clusterCIDR: ''}",
         "--config-override=\u{feff}# why\r\n---\r\nfeatureGates:\r\n  KubeProxyNFTablesLocalhostNodePorts: true\r\n---\r\n",
         r#"--config-override={"iptables": {"masqueradeAll": true, "masqueradeBit": 1}, "nftables.masqueradeBit": 2}"#,
-        "--config-override=featureGates: {}",
+        "--config-override",
+        "---\nfeatureGates: {}",
         "--config-override=",
     ];
     let Config { mode, settings, sync_period, configz, warnings, .. } = with_file(&text, &overrides).unwrap();
