@@ -18,14 +18,14 @@ check() {
     rows+=("$(printf '%-20s %-7s %-12s %3d min %02d s' "$name" $result "$counts" $((SECONDS / 60)) $((SECONDS % 60)))")
 }
 
-# Runs each command that `make cluster` prints. The last ends the cluster.
+# Runs each command that `make cluster` suggests, which it indents. The last ends the cluster.
 try_cluster() {
     local printed command failed=0
     printed=$(make cluster) || return
     echo "$printed"
     while read -ra command; do
         "${command[@]}" </dev/null || failed=1
-    done < <(grep '^ *scripts/cluster.sh ' <<<"$printed")
+    done < <(grep -E '^ +scripts/cluster.sh ' <<<"$printed")
     [[ $failed == 0 && ! -e ${CARGO_TARGET_DIR:-target}/cluster ]]
 }
 
