@@ -22,6 +22,12 @@ macro_rules! measures {
 measures! {
     Start: "Start to first answer", "s";
     StartCpu: "CPU for the start", "s";
+    RestartCpu: "CPU for a restart over those rules", "s";
+    RestartOverStart: "That, over the start", "x";
+    UpdateInReadBack: "File saved to first answer during a read-back, 99th percentile", "ms";
+    BesideRanges: "Another Service's slowest update, beside 40 ports with 1,000 ranges", "ms";
+    BesideWide: "The same, beside each of 21 wide shapes", "ms";
+    SweepCpu: "CPU for sweeps, of one core", "%";
     Update: "Slice written to first answer", "ms";
     Lag: "The same, behind a bare watcher", "ms";
     BusyLag: "99th percentile of that, under churn", "ms";

@@ -13,6 +13,7 @@ mod manifests;
 mod meter;
 mod relay;
 mod report;
+mod stalls;
 mod updates;
 
 use std::path::PathBuf;
@@ -34,8 +35,8 @@ struct Options {
     /// Services x endpoints. The first gets every measurement, and the chart
     #[arg(long, value_delimiter = ',', default_value = "10000x5,100x5,1000x5,5000x50,44000x2,1x5000")]
     sizes: Vec<Size>,
-    /// Further parts: manifests, relay, features, or none
-    #[arg(long, value_delimiter = ',', default_value = "manifests,relay,features", value_parser = ["manifests", "relay", "features", "none"])]
+    /// Further parts: manifests, stalls, relay, features, or none
+    #[arg(long, value_delimiter = ',', default_value = "manifests,stalls,relay,features", value_parser = ["manifests", "stalls", "relay", "features", "none"])]
     parts: Vec<String>,
     /// One size of 1000x5 and no further part: a few minutes
     #[arg(long, conflicts_with_all = ["sizes", "parts"])]
@@ -97,6 +98,7 @@ fn main() {
     for part in &options.parts {
         match &**part {
             "manifests" => add(manifests::run(&ours)),
+            "stalls" => stalls::run(&ours, &mut add),
             "relay" => add(relay::compare(&ControlPlane::start())),
             "features" => add(features::run(&ours)),
             _ => {}

@@ -13,7 +13,7 @@ use crate::{connects, contender};
 const SERVICES_PER_FILE: usize = 1000;
 const LIMIT: Duration = Duration::from_secs(120);
 
-fn save(folder: &Path, name: &str, services: impl Iterator<Item = Service>) {
+pub fn save(folder: &Path, name: &str, services: impl Iterator<Item = Service>) {
     let text = String::from_iter(services.flat_map(|it| it.objects()).map(|object| format!("---\n{object}\n")));
     let draft = folder.join("draft");
     std::fs::write(&draft, text)

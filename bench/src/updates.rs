@@ -15,7 +15,7 @@ const BUDGET: Duration = Duration::from_secs(6);
 const CHURN_WRITERS: u32 = 4;
 const CHURN_INTERVAL: Duration = Duration::from_millis(5);
 const FLOWS: u32 = 100_000;
-const UDP_SERVICE: u32 = 5;
+pub const UDP_SERVICE: u32 = 5;
 
 pub struct Updates<'a> {
     lab: &'a Lab<'a>,
@@ -26,6 +26,26 @@ pub struct Updates<'a> {
     /// The Service that is moved between two pods, and how often it has been.
     number: u32,
     moves: usize,
+}
+
+/// Spreads flows evenly over the first UDP Services. Returns one more, to the very first, which leads to `lab.a`.
+pub fn fill_conntrack(lab: &Lab<'_>, services: u32, flows: u32) -> PinnedUdp {
+    lab.node1.sysctl("netfilter/nf_conntrack_udp_timeout", "1200");
+    for port in 0..flows / services {
+        let source = Some((lab::Family::V4.unspecified(), 20_000 + port as u16).into());
+        let socket = lab.client.client_socket(source, cluster::address_of(UDP_SERVICE), Protocol::Udp);
+        (0..services).for_each(|index| _ = socket.send_to(b"", &cluster::address_of(index * 10 + UDP_SERVICE).into()));
+    }
+    let tracked: u32 = lab.node1.sh("conntrack -C").trim().parse().expect("a count");
+    assert!(tracked >= flows, "conntrack holds only {tracked} flows");
+    let flow = PinnedUdp::open(
+        &lab.client,
+        &Target { addresses: vec![cluster::address_of(UDP_SERVICE)], protocol: Protocol::Udp },
+    );
+    flow.reaches(&lab.a);
+    // A reply is lost if its entry is deleted under it.
+    flow.0[0].set_read_timeout(Some(Duration::from_millis(5))).expect("a socket");
+    flow
 }
 
 fn rounds(most: usize) -> impl Iterator<Item = usize> {
@@ -95,28 +115,13 @@ impl<'a> Updates<'a> {
         Some(())
     }
 
-    /// The flows are spread evenly over the UDP Services. A relay would refuse so many.
+    /// A relay would refuse so many flows.
     pub fn among_udp_flows(&mut self, row: &mut Row) -> Option<()> {
         let (lab, services) = (self.lab, self.size.services / 10);
         if lab.subject.mode == Mode::Userspace {
             return Some(());
         }
-        lab.node1.sysctl("netfilter/nf_conntrack_udp_timeout", "1200");
-        for port in 0..FLOWS / services {
-            let source = Some((lab::Family::V4.unspecified(), 20_000 + port as u16).into());
-            let socket = lab.client.client_socket(source, cluster::address_of(UDP_SERVICE), Protocol::Udp);
-            (0..services)
-                .for_each(|index| _ = socket.send_to(b"", &cluster::address_of(index * 10 + UDP_SERVICE).into()));
-        }
-        let tracked: u32 = lab.node1.sh("conntrack -C").trim().parse().expect("a count");
-        assert!(tracked >= FLOWS, "conntrack holds only {tracked} flows");
-        let flow = PinnedUdp::open(
-            &lab.client,
-            &Target { addresses: vec![cluster::address_of(UDP_SERVICE)], protocol: Protocol::Udp },
-        );
-        flow.reaches(&lab.a);
-        // A reply is lost if its entry is deleted under it.
-        flow.0[0].set_read_timeout(Some(Duration::from_millis(5))).expect("a socket");
+        let flow = fill_conntrack(lab, services, FLOWS);
         let (mut backends, limit) = ([&lab.a2, &lab.a].into_iter().cycle(), self.limit);
         let mut change = || {
             let (backend, started) = (backends.next().expect("a cycle"), Instant::now());

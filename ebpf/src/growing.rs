@@ -11,7 +11,7 @@ const FIRST_CAPACITY: u32 = 1024;
 pub struct Growing<K: Pod, V: Pod> {
     slot: ArrayOfMaps<MapData, HashMap<MapData, K, V>>,
     pub map: HashMap<MapData, K, V>,
-    capacity: u32,
+    pub capacity: u32,
 }
 
 impl<K: Pod, V: Pod> Growing<K, V> {

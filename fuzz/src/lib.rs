@@ -3,10 +3,10 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use fairlead::config::{Config, PortRange, file};
-use fairlead::model::{Family, Model, Object, Readable, Settings, Update};
-use fairlead::wire::{Encoding, Reader};
-use fairlead::{api, documents, kubeconfig};
+use fairlead::config::{Config, Encoding, PortRange, file};
+use fairlead::wire::Reader;
+use fairlead::{Readable, api, documents, kubeconfig};
+use model::{Family, Model, Object, Settings, Update};
 
 /// Flags whose values are parsed, and name no file.
 const FLAGS: [&str; 7] = [

@@ -1,6 +1,7 @@
 //! Sending batches and streaming dumps.
 
 use std::io;
+use std::ops::ControlFlow;
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR, NLMSG_DONE, NLMSG_ERROR};
 use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER};
@@ -88,6 +89,19 @@ impl Socket {
 
     /// Calls `visit` with each object that `request` selects.
     pub fn dump(&mut self, request: &Request, mut visit: impl FnMut(Message<'_>)) -> Result<Dump, Error> {
+        let each = |message: Message<'_>| {
+            visit(message);
+            ControlFlow::Continue(())
+        };
+        Ok(self.dump_until(request, each)?.unwrap_or(Dump::Interrupted))
+    }
+
+    /// The same, but `None` if `visit` breaks off. The socket is then still in that dump, and must be dropped.
+    pub fn dump_until(
+        &mut self,
+        request: &Request,
+        mut visit: impl FnMut(Message<'_>) -> ControlFlow<()>,
+    ) -> Result<Option<Dump>, Error> {
         self.send(request, NLM_F_DUMP)?;
         let mut outcome = Dump::Consistent;
         loop {
@@ -97,11 +111,33 @@ impl Socket {
                     outcome = Dump::Interrupted;
                 }
                 if matches!(message.kind, NLMSG_DONE | NLMSG_ERROR) {
-                    return message.error().map_or(Ok(outcome), |error| Err(Error::during("dump")(error)));
+                    return message.error().map_or(Ok(Some(outcome)), |error| Err(Error::during("dump")(error)));
                 }
-                visit(message);
+                if visit(message).is_break() {
+                    return Ok(None);
+                }
             }
         }
+    }
+
+    /// Sends a request that has `count` answers, or else fewer and an error.
+    pub fn ask_for_several(
+        &mut self,
+        request: &Request,
+        count: usize,
+        mut visit: impl FnMut(Message<'_>),
+    ) -> Result<(), Error> {
+        self.send(request, 0)?;
+        for _ in 0..count {
+            let datagram = self.receive(MSG_DONTWAIT).map_err(Error::during("read an answer"))?;
+            for message in Message::split(datagram) {
+                match message.error().filter(|_| message.kind == NLMSG_ERROR) {
+                    Some(error) => return Err(Error::during("query")(error)),
+                    None => visit(message),
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Sends a request that has one answer, and reads that with `parse`.

@@ -3,31 +3,34 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use clap::Command;
-use tracing::{Level, error, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use clap::{Arg, Command, value_parser};
+use clap_complete::Shell;
+use tracing::{error, warn};
 
 use crate::config::{self, Config, Mode, Task};
-use crate::{agent, handover, inspect, node};
+use crate::inspect::{FAILED, MISUSED};
+use crate::{agent, handover, inspect, log, node};
 
-pub(crate) const FAILED: i32 = 1;
-pub(crate) const MISUSED: i32 = 2;
 /// The kubelet shows this file's text in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
-pub(crate) fn command() -> Command {
+fn command() -> Command {
     let agent = Command::new("fairlead")
         .about("Makes Kubernetes Services work on this node. Without a command, runs the agent.");
-    config::with_flags(agent).args_conflicts_with_subcommands(true).subcommands(inspect::commands())
+    let completions = Command::new("completions")
+        .about("Print a completion script for a shell")
+        .arg(Arg::new("SHELL").required(true).value_parser(value_parser!(Shell)));
+    config::with_flags(agent)
+        .args_conflicts_with_subcommands(true)
+        .subcommands(inspect::commands())
+        .subcommand(completions)
 }
 
 pub fn run() -> i32 {
     // With one thread gone the rest would serve stale state, whatever profile the binary was built with.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
         leave_message(panic);
+        log::finish(Some(format!("{panic}\n{}", std::backtrace::Backtrace::capture())));
         std::process::abort();
     }));
     let matches = match command().try_get_matches_from(std::env::args_os().map(config::normalise)) {
@@ -37,6 +40,12 @@ pub fn run() -> i32 {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the runtime starts");
     let runtime = Box::leak(Box::new(runtime));
+    if let Some(arguments) = matches.subcommand_matches("completions") {
+        let (shell, mut script) = (*arguments.get_one::<Shell>("SHELL").expect("required"), Vec::new());
+        clap_complete::generate(shell, &mut command(), "fairlead", &mut script);
+        _ = std::io::stdout().write_all(&script);
+        return 0;
+    }
     if let Some((name, arguments)) = matches.subcommand() {
         return runtime.block_on(inspect::run(name, arguments));
     }
@@ -51,7 +60,7 @@ pub fn run() -> i32 {
     if config.mode != Mode::Userspace {
         node::allocator::keep_small();
     }
-    start_logging(&config);
+    log::start(&config);
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
     let result = match &config.task {
         Task::WriteConfig(path) => {
@@ -63,18 +72,16 @@ pub fn run() -> i32 {
         Task::InitOnly => runtime.block_on(agent::initialise(&config)),
         Task::Serve => runtime.block_on(agent::run(&config, move || Config::from_matches(&matches))),
     };
-    let Err(error) = result else { return 0 };
-    error!("{error}");
-    leave_message(&error);
-    if matches!(error, agent::Error::Client(_)) { MISUSED } else { FAILED }
-}
-
-fn start_logging(config: &Config) {
-    let level = if config.verbosity >= 4 { Level::DEBUG } else { Level::INFO };
-    let text =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    let layer = if config.json_logs { text.json().flatten_event(true).boxed() } else { text.boxed() };
-    tracing_subscriber::registry().with(layer.with_filter(Targets::new().with_target("fairlead", level))).init();
+    if let Err(error) = &result {
+        error!("{error}");
+        leave_message(error);
+    }
+    log::finish(None);
+    match result {
+        Ok(()) => 0,
+        Err(agent::Error::Client(_)) => MISUSED,
+        Err(_) => FAILED,
+    }
 }
 
 fn misuse(message: impl Display) -> i32 {

@@ -3,21 +3,25 @@
 //! The library exists for the binary and its tests. Its interface is not stable.
 
 mod agent;
-pub mod api;
 pub mod cli;
 pub mod config;
-mod dataplane;
+mod events;
 mod handover;
+mod health;
+mod http;
+mod inbox;
 mod inspect;
+mod log;
 mod metrics;
-pub mod model;
 mod node;
 mod serve;
 mod source;
+mod stages;
 mod sync;
+mod view;
 
 pub use source::client::kubeconfig;
-pub use source::{documents, wire};
+pub use source::{Readable, api, documents, wire};
 
 /// An error's message followed by those of its causes, for libraries whose own message is only a heading.
 fn with_causes(error: &dyn std::error::Error) -> String {

@@ -249,7 +249,7 @@ fn a_service_that_the_kernel_refuses_is_isolated(lab: &Lab<'_>) {
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
     if !lab.subject.is_iptables() {
         drop(lab.start(&[]));
-        lab.node1.sh("nft list table ip fairlead | sed '/set allowed-tcp-sources/a size 1' > /run/saved; nft delete table ip fairlead; nft -f /run/saved");
+        lab.node1.sh("nft list table ip fairlead | sed '/set allowed-sources/a size 1' > /run/saved; nft delete table ip fairlead; nft -f /run/saved");
     }
     let (_proxy, patterns) = start_choosy(lab, &[]);
     // As on a kernel without xt_recent.

@@ -89,8 +89,9 @@ impl Front {
 
     /// The request lines so far that list the resource, or else that watch it.
     pub fn requests(&self, resource: &str, watches: bool) -> Vec<String> {
+        // A question about one object is no list.
         let is_wanted =
-            |line: &&String| line.contains(&format!("/{resource}?")) && line.contains("watch=true") == watches;
+            |line: &&String| line.contains(&format!("v1/{resource}?")) && line.contains("watch=true") == watches;
         self.state.lock().requests.iter().filter(is_wanted).cloned().collect()
     }
 }

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use fairlead::config::Config;
-use fairlead::model::{Model, Packet, Update, Verdict};
 use fastrand::Rng;
+use model::{Model, Packet, Update, Verdict};
 
 use crate::support::*;
 
@@ -116,7 +116,8 @@ fn model_of(lab: &Lab<'_>, flags: &[&str], services: &[Service]) -> Model {
 }
 
 fn check(lab: &Lab<'_>, seed: u64, flags: &[&str], services: &[Service]) {
-    let model = &model_of(lab, flags, services);
+    let model = model_of(lab, flags, services);
+    let tables = &PerFamily::from_fn(|family| model.table(family));
     lab.settle();
     let has_socket_path = lab.subject.mode == Mode::Ebpf && !flags.contains(&"--masquerade-all");
     let clients =
@@ -137,7 +138,7 @@ fn check(lab: &Lab<'_>, seed: u64, flags: &[&str], services: &[Service]) {
                         if interface.is_none() && is_on_node1(lab, destination.ip()) { destination.ip() } else { own };
                     let packet = Packet { source, interface, destination, protocol: service.protocol };
                     scope.spawn(move || {
-                        let verdict = model.verdict(&packet);
+                        let verdict = tables[Family::of(destination.ip())].verdict(&packet);
                         let what = format!(
                             "seed {seed}, {flags:?}: {packet:?} gets {verdict:?}\n{}",
                             json!(service.objects())

@@ -45,6 +45,7 @@ mod sharing;
 mod shortcuts;
 mod socket_path;
 mod source_ranges;
+mod stalls;
 mod support;
 mod updates;
 mod upgrade;
@@ -99,6 +100,7 @@ fn main() {
         shortcuts::all(),
         socket_path::all(),
         source_ranges::all(),
+        stalls::all(),
         updates::all(),
         upgrade::all(),
     ];

@@ -78,7 +78,7 @@ fn other_tables_are_left_alone_and_cost_nothing(lab: &Lab<'_>) {
     lab.node1.nft("table ip other { set s { type ipv4_addr; elements = { 203.0.113.1 }; }; chain services { }; }");
     let before = lab.node1.sh("nft list table ip other");
     let proxy = lab.start(&[]);
-    let read_backs = || proxy.metrics().sum("kubeproxy_sync_full_proxy_rules_duration_seconds_count");
+    let read_backs = || proxy.metrics().sum("fairlead_read_back_duration_seconds_count");
     let at_start = read_backs();
 
     lab.node1.sh("nft add chain ip other more; nft delete chain ip other more");

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 scenarios! {
+    a_long_list_is_shared_and_goes_with_its_last_service: own_feature(),
     only_allowed_sources_reach_the_balancers_addresses,
     overlapping_ranges_are_merged: differs("kube-proxy's nftables mode can fail its whole sync on them"),
     sloppy_ranges_mean_what_they_do_in_kubernetes: in_one_mode(),
@@ -39,6 +40,37 @@ fn only_allowed_sources_reach_the_balancers_addresses(lab: &Lab<'_>) {
         lab.outside.is_dropped(&both);
         lab.api.delete(&web.object);
     }
+}
+
+fn a_long_list_is_shared_and_goes_with_its_last_service(lab: &Lab<'_>) {
+    let proxy = lab.start(&[]);
+    let before = crate::node::kernel_state(lab, &proxy);
+    // Ranges of many lengths. Some begin where the clients' wider networks do, and must not pass for those.
+    let others = (0..70)
+        .flat_map(|index| [format!("172.{index}.0.0/{}", 10 + index % 23), format!("fd99:{index}::/{}", 33 + index)]);
+    let others = Vec::from_iter(others.chain(["192.0.0.0/32", "10.244.0.0/24", "2001::/64"].map(String::from)));
+    let and = |more: [&'static str; 2]| Vec::from_iter(others.iter().map(String::as_str).chain(more));
+    let (outsider, pods) = (and(["192.0.2.96/28", "2001:db8::100/128"]), and(["10.244.1.0/24", "fd00:244:1::/64"]));
+    let [first, second] =
+        [Tcp, Udp].map(|it| restricted(lab, lab.service(it.name(), it).exposed().to(&[&lab.a]), &outsider));
+    lab.outside.reaches(&second.balancer(), &[&lab.a]);
+    lab.client.is_dropped(&first.balancer());
+
+    let first = restricted(lab, first, &pods);
+    lab.client.reaches(&first.balancer(), &[&lab.a]);
+    lab.outside.is_dropped(&first.balancer());
+    lab.outside.reaches(&second.balancer(), &[&lab.a]);
+    assert_eq!(crate::node::report(lab, &["explain", "lab/tcp"]).0, 0);
+
+    [first, second].iter().for_each(|service| lab.api.delete(&service.object));
+    eventually("nothing is left", || {
+        let now = crate::node::kernel_state(lab, &proxy);
+        require(now == before, now.symmetric_difference(&before))
+    });
+    assert_eq!(
+        proxy.metrics().sum("fairlead_repairs_total") + proxy.metrics().sum("fairlead_sync_failures_total"),
+        0.0
+    );
 }
 
 fn overlapping_ranges_are_merged(lab: &Lab<'_>) {

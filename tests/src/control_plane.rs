@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -31,7 +32,7 @@ pub struct ControlPlane {
 struct Api {
     client: kube::Client,
     server: parking_lot::Mutex<Option<Process>>,
-    _etcd: Process,
+    etcd: parking_lot::Mutex<Option<Process>>,
 }
 
 impl ControlPlane {
@@ -79,7 +80,7 @@ impl ControlPlane {
             });
             fs::write(this.kubeconfig(user), kubeconfig.to_string()).expect("a file");
         }
-        let etcd = Process::start("etcd", this.fabric.command(program("etcd")).arg(format!("--data-dir={at}/etcd")));
+        let etcd = this.start_etcd();
         let server = this.start_server();
         let client = eventually_within(START_PATIENCE, "the API server writes its certificate", || {
             let file = kube::config::Kubeconfig::read_from(this.kubeconfig("admin")).expect("the kubeconfig");
@@ -91,7 +92,7 @@ impl ControlPlane {
                 kube::Client::try_from(config).map_err(|error| error.to_string())
             })
         });
-        this.api = Some(Api { client, server: Some(server).into(), _etcd: etcd });
+        this.api = Some(Api { client, server: Some(server).into(), etcd: Some(etcd).into() });
         this.wait_until_ready();
         this.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}));
         this
@@ -117,6 +118,26 @@ impl ControlPlane {
         *self.api().server.lock() = Some(self.start_server());
         self.wait_until_ready();
         result
+    }
+
+    /// Takes a copy of etcd's data, runs `work`, and then goes back to that copy with the API server down.
+    pub fn and_then_restore<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (at, etcd) = (self.folder.display(), &mut *self.api().etcd.lock());
+        let signal = |signal| etcd.as_ref().expect("etcd runs").signal(signal);
+        signal(Signal::SIGSTOP);
+        self.fabric.sh(&format!("cp -a --sparse=always {at}/etcd {at}/copy"));
+        signal(Signal::SIGCONT);
+        let result = work();
+        self.during_outage(|| {
+            drop(etcd.take());
+            self.fabric.sh(&format!("rm -r {at}/etcd; mv {at}/copy {at}/etcd"));
+            *etcd = Some(self.start_etcd());
+        });
+        result
+    }
+
+    fn start_etcd(&self) -> Process {
+        Process::start("etcd", self.fabric.command(program("etcd")).arg("--data-dir").arg(self.folder.join("etcd")))
     }
 
     /// The real controllers that write EndpointSlices for Services with selectors.

@@ -23,11 +23,11 @@ mod world;
 
 pub use control_plane::{ControlPlane, NAMESPACE};
 pub use expect::Seen;
-pub use fairlead::model::{Family, PerFamily, Protocol};
 pub use flows::{PinnedUdp, Stream, Traffic};
 pub use host::{Host, Process};
 pub use isolation::{enter, scratch};
 pub use kubelet::{Container, Pod};
+pub use model::{Family, PerFamily, Protocol};
 pub use network::{CLUSTER_CIDRS, SERVICE_CIDRS, Wiring};
 pub use probe::{Answer, Outcome, Target};
 pub use programs::program;

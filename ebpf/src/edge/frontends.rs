@@ -8,10 +8,10 @@ use aya::maps::{IterableMap, LpmTrie, MapData};
 use ipnet::IpNet;
 
 use super::layout::{Door, Frontend, Slot, SlotKey, Source};
-use crate::Error;
 use crate::charge::{Baseline, Charge};
 use crate::endpoint::mapped;
 use crate::growing::Growing;
+use crate::{Error, sys};
 
 /// What the edge path does for one frontend. The default leaves its flows to the kernel, and remembers that it did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,25 @@ pub struct Frontends {
     source_count: usize,
     /// In the order of [`Self::charges`].
     baselines: [Baseline; 3],
+    audit: Option<Audit>,
+}
+
+/// An audit that is under way. Frontends may be set and removed between its steps.
+struct Audit {
+    charges: [Charge; 3],
+    /// Where the search of each hash map for strays goes on, until it has ended.
+    places: [Option<u32>; 2],
+    /// The frontends that are still to be compared.
+    doors: HashSet<Door>,
+    /// The ranges that were there at the start, and that no frontend has accounted for yet.
+    ranges: HashSet<(u32, Source)>,
+    was_intact: bool,
+}
+
+const BATCH: usize = 256;
+
+fn parts(key: Key<Source>) -> (u32, Source) {
+    (key.prefix_len(), key.data())
 }
 
 impl Frontends {
@@ -67,7 +86,17 @@ impl Frontends {
         sources: LpmTrie<MapData, Source, u8>,
     ) -> Self {
         let (written, baselines) = Default::default();
-        Self { frontends, slots, sources, written, last_list: 0, slot_count: 0, source_count: 0, baselines }
+        Self {
+            frontends,
+            slots,
+            sources,
+            written,
+            last_list: 0,
+            slot_count: 0,
+            source_count: 0,
+            baselines,
+            audit: None,
+        }
     }
 
     /// Writes the offer under a new number, and then points the frontend at it. Returns whether it differed.
@@ -80,6 +109,7 @@ impl Frontends {
         self.last_list = self.last_list.wrapping_add(1);
         let new = Written { list: self.last_list, offer };
         let result = self.write(door, &new);
+        self.audit.iter_mut().for_each(|audit| _ = audit.doors.remove(&door));
         if let Some(old) = self.written.insert(door, new) {
             self.erase_list(door, &old);
         }
@@ -115,30 +145,74 @@ impl Frontends {
 
     /// Removes whatever another program has added or altered. Returns whether there was any.
     pub fn audit(&mut self) -> bool {
-        let charges = self.charges();
-        let strays = Vec::from_iter(self.frontends.map.keys().flatten().filter(|door| !self.has(*door)));
-        strays.iter().for_each(|door| self.frontends.remove(door));
+        self.audit = None;
+        self.begin_audit();
+        std::iter::repeat_with(|| self.continue_audit()).flatten().next() == Some(true)
+    }
+
+    /// Begins the same in short steps. Returns false if one is under way.
+    pub fn begin_audit(&mut self) -> bool {
+        if self.audit.is_some() {
+            return false;
+        }
+        let (doors, ranges) = (self.doors().collect(), self.sources.keys().flatten().map(parts).collect());
+        self.audit = Some(Audit { charges: self.charges(), places: [Some(0); 2], doors, ranges, was_intact: true });
+        true
+    }
+
+    /// `None` until the audit is over, and then whether it found anything.
+    pub fn continue_audit(&mut self) -> Option<bool> {
+        let Some(mut audit) = self.audit.take() else { return Some(false) };
+        audit.was_intact &= !self.remove_strays(&mut audit.places);
+        let mut budget = BATCH;
+        let within_budget = |door: &Door| {
+            let has_room = budget > 0;
+            budget = budget.saturating_sub(1 + self.written.get(door).map_or(0, |it| it.offer.backends.len()));
+            has_room
+        };
+        for door in Vec::from_iter(audit.doors.iter().copied().take_while(within_budget)) {
+            audit.doors.remove(&door);
+            let Some(written) = self.written.get(&door) else { continue };
+            let slots = written.slot_keys(door).filter_map(|key| self.slots.map.get(&key, 0).ok());
+            let is_intact = written.source_keys().filter(|key| !audit.ranges.remove(&parts(*key))).count() == 0
+                && self.frontends.map.get(&door, 0).ok() == Some(written.frontend())
+                && slots.map(|slot| (slot.backend.into(), slot.tag)).eq(written.offer.backends.iter().copied());
+            if !is_intact {
+                self.remove(door);
+                audit.was_intact = false;
+            }
+        }
+        if audit.places != [None; 2] || !audit.doors.is_empty() {
+            self.audit = Some(audit);
+            return None;
+        }
+        audit.ranges.iter().for_each(|(length, source)| _ = self.sources.remove(&Key::new(*length, *source)));
+        let was_intact = audit.was_intact && audit.ranges.is_empty();
+        self.baselines.iter_mut().zip(audit.charges).for_each(|(it, charge)| it.audited(charge, was_intact));
+        Some(!was_intact)
+    }
+
+    /// Searches the next part of each hash map. Returns whether it had any.
+    fn remove_strays(&mut self, [of_frontends, of_slots]: &mut [Option<u32>; 2]) -> bool {
+        fn search<K: aya::Pod, V: aya::Pod>(
+            map: &mut Growing<K, V>,
+            place: &mut Option<u32>,
+            is_known: impl Fn(&K) -> bool,
+        ) -> bool {
+            let Some(Ok((mut entries, next))) = place.take().map(|from| sys::read_batch(&map.map, from, BATCH)) else {
+                return false;
+            };
+            *place = next;
+            entries.retain(|(key, _)| !is_known(key));
+            entries.iter().for_each(|(key, _)| map.remove(key));
+            !entries.is_empty()
+        }
         let is_known = |key: &SlotKey| {
             let frontend = self.written.get(&key.door).map(Written::frontend);
             frontend.is_some_and(|frontend| key.list == frontend.list && key.index < frontend.count)
         };
-        let stray_slots = Vec::from_iter(self.slots.map.keys().flatten().filter(|key| !is_known(key)));
-        stray_slots.iter().for_each(|key| self.slots.remove(key));
-
-        let parts = |key: Key<Source>| (key.prefix_len(), key.data());
-        let mut ranges = HashSet::<_>::from_iter(self.sources.keys().flatten().map(parts));
-        let mut is_intact = |door: Door, written: &Written| {
-            let slots = written.slot_keys(door).filter_map(|key| self.slots.map.get(&key, 0).ok());
-            written.source_keys().filter(|key| !ranges.remove(&parts(*key))).count() == 0
-                && self.frontends.map.get(&door, 0).ok() == Some(written.frontend())
-                && slots.map(|slot| (slot.backend.into(), slot.tag)).eq(written.offer.backends.iter().copied())
-        };
-        let altered = Vec::from_iter(self.written.iter().filter(|it| !is_intact(*it.0, it.1)).map(|(door, _)| *door));
-        altered.iter().for_each(|door| self.remove(*door));
-        ranges.iter().for_each(|(length, source)| _ = self.sources.remove(&Key::new(*length, *source)));
-        let was_intact = strays.is_empty() && stray_slots.is_empty() && altered.is_empty() && ranges.is_empty();
-        self.baselines.iter_mut().zip(charges).for_each(|(baseline, charge)| baseline.audited(charge, was_intact));
-        !was_intact
+        search(&mut self.frontends, of_frontends, |door| self.written.contains_key(door))
+            | search(&mut self.slots, of_slots, is_known)
     }
 
     fn charges(&self) -> [Charge; 3] {
@@ -165,6 +239,9 @@ impl Frontends {
         self.slot_count -= old.offer.backends.len();
         self.source_count -= old.offer.sources.len();
         old.slot_keys(door).for_each(|key| self.slots.remove(&key));
-        old.source_keys().for_each(|key| _ = self.sources.remove(&key));
+        for key in old.source_keys() {
+            _ = self.sources.remove(&key);
+            self.audit.iter_mut().for_each(|audit| _ = audit.ranges.remove(&parts(key)));
+        }
     }
 }

@@ -44,12 +44,24 @@ pub struct Frontends {
     /// The pages of all that is written.
     entries: usize,
     baseline: Baseline,
+    audit: Option<Audit>,
+}
+
+/// An audit that is under way. Frontends may be set and removed between its steps.
+struct Audit {
+    charge: Charge,
+    /// That of the map in which `place` counts. A larger one may take over meanwhile.
+    capacity: u32,
+    place: u32,
+    /// Of the pages that have been seen, for the frontends that have not been written since it began.
+    digests: HashMap<Endpoint, u64>,
+    was_intact: bool,
 }
 
 impl Frontends {
     pub(super) fn new(pages: Growing<PageKey, Page>) -> Self {
         let (counts, damaged, written, baseline) = Default::default();
-        Self { pages, counts, damaged, written, last_list: 0, entries: 0, baseline }
+        Self { pages, counts, damaged, written, last_list: 0, entries: 0, baseline, audit: None }
     }
 
     pub fn reserve(&mut self, more: usize) -> Result<(), Error> {
@@ -65,6 +77,7 @@ impl Frontends {
             return Ok(false);
         }
         self.last_list = list;
+        self.audit.iter_mut().for_each(|audit| _ = audit.digests.remove(&frontend));
         let written = Written { list, pages: pages(offer, list).len() as u32, digest };
         for (index, page) in pages(offer, list).enumerate().rev() {
             self.pages.insert(&key(frontend, list, index as u32), &page)?;
@@ -121,33 +134,54 @@ impl Frontends {
 
     /// Removes whatever another program has added or altered. An altered frontend must be set again.
     pub fn audit(&mut self) {
-        let charge = self.charge();
-        let is_known = |it: &PageKey| {
-            let written = self.written.get(&it.frontend);
-            written.is_some_and(|written| it.page < written.pages && *it == key(it.frontend, written.list, it.page))
-        };
-        let (mut strays, mut digests, mut place) =
-            (Vec::new(), HashMap::<_, u64>::with_capacity(self.written.len()), Some(0));
-        while let Some(from) = place {
-            // A failure says nothing of the entries.
-            let Ok((entries, next)) = sys::read_batch(&self.pages.map, from, BATCH) else { return };
-            for (key, page) in entries {
-                if is_known(&key) && page.list == self.written[&key.frontend].list {
-                    *digests.entry(key.frontend).or_default() ^= digest_of(key.page, &page);
-                } else {
-                    strays.push(key);
+        self.audit = None;
+        self.begin_audit();
+        while !self.continue_audit() {}
+    }
+
+    /// Begins the same in short steps. Returns false if one is under way.
+    pub fn begin_audit(&mut self) -> bool {
+        if self.audit.is_some() {
+            return false;
+        }
+        let digests = self.written.keys().map(|frontend| (*frontend, 0)).collect();
+        self.audit =
+            Some(Audit { charge: self.charge(), capacity: self.pages.capacity, place: 0, digests, was_intact: true });
+        true
+    }
+
+    /// Returns whether the audit is over.
+    pub fn continue_audit(&mut self) -> bool {
+        let Some(mut audit) = self.audit.take().filter(|it| it.capacity == self.pages.capacity) else { return true };
+        // A failure says nothing of the entries.
+        let Ok((entries, next)) = sys::read_batch(&self.pages.map, audit.place, BATCH) else { return true };
+        let mut damaged = Vec::new();
+        for (found, page) in entries {
+            let is_known = self.written.get(&found.frontend).is_some_and(|it| {
+                found.page < it.pages && found == key(found.frontend, it.list, found.page) && page.list == it.list
+            });
+            if !is_known {
+                self.pages.remove(&found);
+                damaged.push(SocketAddr::from(found.frontend));
+            } else if let Some(digest) = audit.digests.get_mut(&found.frontend) {
+                *digest ^= digest_of(found.page, &page);
+            }
+        }
+        if next.is_none() {
+            for (frontend, digest) in &audit.digests {
+                if self.written.get(frontend).is_some_and(|written| written.digest != *digest) {
+                    self.remove((*frontend).into());
+                    damaged.push((*frontend).into());
                 }
             }
-            place = next;
         }
-        strays.iter().for_each(|key| self.pages.remove(key));
-        let altered = self.written.iter().filter(|(frontend, written)| digests.get(frontend) != Some(&written.digest));
-        let altered: Vec<SocketAddr> = altered.map(|(frontend, _)| (*frontend).into()).collect();
-        altered.iter().for_each(|frontend| self.remove(*frontend));
-        self.baseline.audited(charge, altered.is_empty() && strays.is_empty());
-        for frontend in altered.into_iter().chain(strays.iter().map(|key| key.frontend.into())) {
-            self.damaged[usize::from(frontend.is_ipv6())] = true;
+        audit.was_intact &= damaged.is_empty();
+        damaged.iter().for_each(|frontend| self.damaged[usize::from(frontend.is_ipv6())] = true);
+        match next {
+            Some(place) => self.audit = Some(Audit { place, ..audit }),
+            None => self.baseline.audited(audit.charge, audit.was_intact),
         }
+        next.is_none()
     }
 
     fn charge(&self) -> Charge {

@@ -1,34 +1,32 @@
 //! Puts the parts together, and runs them until a signal ends the process.
 
-mod lanes;
 mod standby;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::runtime::Handle;
+use model::{Family, Model, PerFamily, Update};
+use parking_lot::RwLock;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-pub use self::lanes::Builder;
 use crate::config::{self, Config, Mode, Source};
-use crate::dataplane::sweep::Sweeper;
-use crate::dataplane::{self, iptables};
-use crate::metrics::Metrics;
-use crate::model::{Family, Model, Update};
-use crate::serve::events::Reporter;
-use crate::serve::health::Health;
-use crate::serve::{BindError, View};
+use crate::events::Reporter;
+use crate::health::Health;
+use crate::inbox::{self, Sink};
+use crate::metrics::{self, Metrics};
+use crate::serve::BindError;
 use crate::source::watch::Watches;
-use crate::source::{self, Freshness, Sink};
-use crate::sync::{self, Inspector, Role, SyncLoop};
-use crate::{handover, node, serve};
+use crate::source::{self, Freshness};
+use crate::stages::flows::Sweeper;
+use crate::stages::{self, Builder, iptables};
+use crate::sync::{Lane, Progress, Role, SyncLoop};
+use crate::view::View;
+use crate::{handover, inspect, log, node, serve};
 
-const QUEUED_MESSAGES: usize = 256;
-const QUEUED_QUERIES: usize = 16;
 /// How long a stop waits for the write and the sweep that are under way, and for relayed connections.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -37,9 +35,7 @@ pub enum Error {
     #[error(transparent)]
     Client(#[from] source::client::Error),
     #[error(transparent)]
-    Netlink(#[from] nfnetlink::Error),
-    #[error(transparent)]
-    Dataplane(#[from] dataplane::Error),
+    Stage(#[from] stages::Error),
     #[error(transparent)]
     Handover(#[from] handover::Error),
     #[error(transparent)]
@@ -60,11 +56,10 @@ pub fn cannot(action: &'static str) -> impl FnOnce(io::Error) -> Error {
 
 /// `--init-only`: what needs more privilege than the rules do, and the checks of the mode's needs.
 pub async fn initialise(config: &Config) -> Result<(), Error> {
-    let metrics = Arc::new(Metrics::new(config.mode));
-    Builder::new(config, Sweeper::start(metrics.clone())?, metrics, None).await?;
+    Builder::new(config, Arc::new(Metrics::new(config.mode)), None).await?;
     let mut model = Model::new(config.settings.clone());
     model.apply(Update::LocalAddresses(vec![Family::V4.localhost()]));
-    iptables::allow_loopback_node_ports(&model.host(Family::V4)).map_err(dataplane::Error::from)?;
+    iptables::allow_loopback_node_ports(&model.host(Family::V4)).map_err(stages::Error::from)?;
     if config.tuning.apply() { Ok(()) } else { Err(Error::Untuned) }
 }
 
@@ -97,7 +92,6 @@ struct Agent {
     role: watch::Sender<Role>,
     reporter: Reporter,
     sweeper: Sweeper,
-    families: Vec<Family>,
 }
 
 impl Agent {
@@ -113,57 +107,66 @@ impl Agent {
         let watched = freshness.clone();
         metrics.on_scrape(move |metrics| {
             metrics.conntrack_fill.set(node::conntrack_fill().unwrap_or_default());
+            metrics::set(&metrics.lost_log_lines, log::lost_lines());
             metrics.bad_manifests.set(watched.bad_files.lock().len() as i64);
             for (kind, staleness) in watched.staleness() {
                 metrics.staleness.get_or_create(&[("kind", kind.name())]).set(staleness.as_secs_f64());
             }
         });
 
-        let (sink, updates) = mpsc::channel(QUEUED_MESSAGES);
-        let (sweeper, health) = (Sweeper::start(metrics.clone())?, Arc::new(Health::new(config.sync_period)));
-
+        let health = Arc::new(Health::new(config.sync_period));
+        let (sink, inbox) = inbox::new(health.clone());
         node::addresses::follow(sink.clone()).await.map_err(cannot("follow the host's addresses"))?;
         // The lists download while the mode's needs are checked.
         let client = start_source(config, sink.clone(), &metrics, &freshness).await?;
-        let builder = Builder::new(config, sweeper.clone(), metrics.clone(), Some(sink)).await?;
+        let builder = Builder::new(config, metrics.clone(), Some(sink)).await?;
         tokio::spawn(node::bridges::watch());
         if let Some(path) = &config.probe_socket {
             serve::probe_socket::spawn(path, health.clone()).map_err(cannot("listen on --probe-socket"))?;
         }
 
-        let (runtime, reporter) = (Handle::current(), Reporter::new(node_name.clone(), metrics.clone(), client));
-        let shared = sync::Shared {
-            sweeper: sweeper.clone(),
-            health: health.clone(),
-            metrics: metrics.clone(),
-            runtime,
-            sync_period: config.sync_period,
-        };
-        let ((role, role_receiver), (inspector, queries)) =
-            (watch::channel(Role::StandingBy), mpsc::channel(QUEUED_QUERIES));
+        let (model, families) = (Arc::new(RwLock::new(Model::new(config.settings.clone()))), node::families());
+        let (mut lanes, mut beside) = (Vec::new(), PerFamily::<Vec<_>>::default());
+        for &family in &families {
+            let (stages, progress) =
+                (builder.stages(family, health.clone()), Progress::new(family, health.clone(), metrics.clone()));
+            beside[family] = stages.beside.clone();
+            lanes.push(Lane::new(stages, progress, config.sync_period, Instant::now()));
+        }
+        let (reporter, role) =
+            (Reporter::new(node_name.clone(), metrics.clone(), client), watch::Sender::new(Role::StandingBy));
         let sync_loop = SyncLoop {
-            model: Model::new(config.settings.clone()),
-            lanes: builder.lanes(&shared),
-            updates,
-            queries,
-            role: role_receiver,
-            bell: builder.bell(),
+            model: model.clone(),
+            lanes,
+            inbox,
+            role: role.subscribe(),
+            commits: builder.commits(),
             reporter: reporter.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
             sync_period: config.sync_period,
             min_sync_period: config.min_sync_period,
         };
-        let families = sync_loop.lanes.iter().map(|lane| lane.family).collect();
-        let relay = builder.relay();
+        let (sweeper, relay) =
+            (builder.sweeper.clone(), builder.relay.clone().filter(|_| config.mode == Mode::Userspace));
         let syncing = tokio::task::spawn_blocking(move || {
             sync_loop.run();
-            shared.sweeper.finish();
+            sweeper.finish();
             relay.inspect(|relay| relay.limits.wait_for_connections());
         });
-        let (inspector, surveyor) = (Inspector(inspector), builder.surveyor());
-        let view = Arc::new(View { config: config.clone(), health, metrics, freshness, inspector, surveyor });
-        Ok((Self { view, role, reporter, sweeper, families }, syncing))
+        let (surveyor, Builder { tables, sweeper, .. }) = (builder.surveyor(), builder);
+        let view = View {
+            config: config.clone(),
+            health,
+            metrics,
+            freshness,
+            model,
+            families,
+            tables,
+            stages: beside,
+            surveyor,
+        };
+        Ok((Self { view: Arc::new(view), role, reporter, sweeper }, syncing))
     }
 
     /// Waits for the node to be free, and then serves it. Returns only on a failure.
@@ -180,11 +183,11 @@ impl Agent {
             self.reporter.announce(true, "IPVSDeprecation", message.into());
         }
         let (view, sweeper, reporter) = (self.view.clone(), self.sweeper.clone(), self.reporter.clone());
-        let take_over = handover::TakeOver { view, sweeper, reporter, families: self.families.clone() };
+        let take_over = handover::TakeOver { view, sweeper, reporter };
         take_over.note_leftovers().await;
         tokio::spawn(handover::Sentry::run(take_over));
         tokio::select! {
-            result = serve::admin::serve(lock, self.view.clone()) => result.map_err(cannot("serve the admin socket")),
+            result = inspect::admin::serve(lock, self.view.clone()) => result.map_err(cannot("serve the admin socket")),
             error = serve::run(self.view.clone()) => {
                 self.reporter.announce(true, error.reason, error.to_string());
                 self.reporter.flush().await;

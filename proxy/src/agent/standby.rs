@@ -7,8 +7,8 @@ use tracing::warn;
 
 use crate::config::Config;
 use crate::handover::kube_proxy;
+use crate::health::{Health, Rival};
 use crate::node::lock::WriterLock;
-use crate::serve::health::{Health, Rival};
 
 /// It varies, so that two that have let go for each other do not meet again.
 const RETRY: Duration = Duration::from_millis(100);

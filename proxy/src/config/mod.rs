@@ -1,5 +1,6 @@
 //! One validated [`Config`], made from flags and a file before anything on the node is touched.
 
+mod choices;
 pub mod file;
 mod flags;
 pub mod follow;
@@ -16,40 +17,15 @@ use ::ebpf::edge::Hook;
 use clap::ArgMatches;
 use serde_json::Value;
 
+pub use self::choices::{Encoding, Mode, Scope, Variant};
 pub use self::flags::{normalise, with_flags, with_some_flags};
 use self::given::Given;
 pub use self::port_range::{PortRange, PortRangeError};
 use self::values::*;
-use crate::dataplane::ebpf::Scope;
-use crate::dataplane::iptables::Variant;
-use crate::model::{Detector, Dialect, NodePortSelector, Settings};
-use crate::node::tuning::Tuning;
-use crate::source::Encoding;
+use model::{Detector, Dialect, NodePortSelector, Settings};
 
 const LOCALHOST_GATE: &str = "KubeProxyNFTablesLocalhostNodePorts";
 const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
-    #[default]
-    Iptables,
-    Nftables,
-    Ebpf,
-    Userspace,
-}
-
-impl Mode {
-    pub const ALL: [Self; 4] = [Self::Iptables, Self::Nftables, Self::Ebpf, Self::Userspace];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Iptables => "iptables",
-            Self::Nftables => "nftables",
-            Self::Ebpf => "ebpf",
-            Self::Userspace => "userspace",
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -120,6 +96,17 @@ pub struct Listening {
     pub health: Option<SocketAddr>,
     pub metrics: SocketAddr,
     pub hard_fail: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tuning {
+    /// 0 leaves the limit alone.
+    pub entries_per_core: u32,
+    pub least_entries: u32,
+    /// By the setting's name, with hyphens. 0 leaves one alone.
+    pub timeouts: Vec<(&'static str, Duration)>,
+    pub be_liberal: bool,
+    pub oom_score: i32,
 }
 
 /// Everything that is wrong with the configuration, a line each.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::model::{Family, NodePortSelector, parse_cidr, parse_ip};
+use model::{Family, NodePortSelector, parse_cidr, parse_ip};
 
 type Parsed<T> = Result<T, &'static str>;
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::Whose;
-use crate::dataplane::iptables::{BUILT_IN, Chain, Commands, Error, PORTMAP_MARK, Table, Variant, scripts, target_of};
-use crate::dataplane::nftables::{ForeignRule, Kernel};
+use super::Owners;
+use crate::stages::iptables::{BUILT_IN, Chain, Commands, Error, PORTMAP_MARK, Table, Variant, scripts, target_of};
+use crate::stages::nftables::{ForeignRule, Kernel};
 
 /// What kube-proxy's iptables, ipvs and former userspace modes name after `KUBE-`. The kubelet's are not among them.
 const FIXED: [&str; 17] = [
@@ -49,7 +49,7 @@ fn is_kube_proxys(chain: &str) -> bool {
         .is_some_and(|name| FIXED.contains(&name) || HASHED.iter().any(|it| name.strip_prefix(it).is_some_and(is_hash)))
 }
 
-impl Whose {
+impl Owners {
     fn owns(self, chain: &str) -> bool {
         (self.kube_proxy && is_kube_proxys(chain))
             || (self.fairlead && chain.starts_with("FL-"))
@@ -58,12 +58,12 @@ impl Whose {
 }
 
 /// Looks without saving a table, which takes long and fails on rules that a newer tool wrote.
-pub async fn may_hold(commands: Commands, table: Table, whose: Whose) -> bool {
+pub async fn may_hold(commands: Commands, table: Table, owners: Owners) -> bool {
     if commands.variant == Variant::Legacy {
         let marker = |(applies, chain): (bool, &'static str)| applies.then_some(chain);
-        let names = [(whose.fairlead, "FL-MASQ"), (whose.fairlead, "FL-REJECT"), (whose.portmap, PORTMAP_MARK)];
+        let names = [(owners.fairlead, "FL-MASQ"), (owners.fairlead, "FL-REJECT"), (owners.portmap, PORTMAP_MARK)];
         let theirs = ["KUBE-SERVICES", "KUBE-FORWARD", "KUBE-PROXY-CANARY", "KUBE-PORTALS-HOST"]
-            .map(|it| (whose.kube_proxy, it));
+            .map(|it| (owners.kube_proxy, it));
         for chain in names.into_iter().chain(theirs).filter_map(marker) {
             if commands.list_unless_busy(table.name(), chain).await.is_none_or(|rules| !rules.is_empty()) {
                 return true;
@@ -72,14 +72,15 @@ pub async fn may_hold(commands: Commands, table: Table, whose: Whose) -> bool {
         return false;
     }
     let names = crate::off_thread(move || Kernel::open()?.chain_names(commands.family, table.name())).await;
-    names.is_ok_and(|names| names.iter().any(|name| whose.owns(name)))
+    names.is_ok_and(|names| names.iter().any(|name| owners.owns(name)))
 }
 
-pub async fn remove(commands: Commands, whose: Whose, removed: &mut Removed) -> Result<(), Error> {
+pub async fn remove(commands: Commands, owners: Owners, removed: &mut Removed) -> Result<(), Error> {
     for table in TABLES {
-        if may_hold(commands, table, whose).await {
+        if may_hold(commands, table, owners).await {
             let saved = commands.save(table).await?;
-            let (hooks, scripts, found) = crate::off_thread(move || plan(&saved, commands.variant, table, whose)).await;
+            let (hooks, scripts, found) =
+                crate::off_thread(move || plan(&saved, commands.variant, table, owners)).await;
             unhook(commands, table, hooks).await?;
             for script in scripts {
                 commands.restore(&script).await?;
@@ -107,9 +108,9 @@ async fn unhook(commands: Commands, table: Table, hooks: Vec<String>) -> Result<
 }
 
 /// The hooks to delete, the scripts to run after that, and what goes with them.
-fn plan(saved: &str, variant: Variant, table: Table, whose: Whose) -> (Vec<String>, Vec<String>, Removed) {
+fn plan(saved: &str, variant: Variant, table: Table, owners: Owners) -> (Vec<String>, Vec<String>, Removed) {
     let names = saved.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
-    let mut doomed: BTreeSet<_> = names.filter(|name| whose.owns(name)).collect();
+    let mut doomed: BTreeSet<_> = names.filter(|name| owners.owns(name)).collect();
     let (mut hooks, mut in_use, mut has_rules) = (Vec::new(), BTreeSet::new(), HashSet::new());
     let mut found = Removed::default();
     for rule in saved.lines().filter_map(|line| line.strip_prefix("-A ")) {

@@ -9,8 +9,8 @@ use nfnetlink::{Attributes, Request, Socket};
 use tracing::info;
 
 use super::Error;
-use crate::model::Protocol;
 use crate::node::addresses;
+use model::Protocol;
 
 const ATTEMPTS: usize = 100;
 const LINK: &str = "kube-ipvs0";

@@ -7,8 +7,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::config::Config;
-use crate::model::Family;
 use crate::node::sockets;
+use model::Family;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 const MAX_ANSWER_LEN: u64 = 4 << 20;
@@ -56,7 +56,7 @@ async fn has_rules() -> bool {
 }
 
 async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
-    let socket = crate::node::socket_for(address, crate::model::Protocol::Tcp)?;
+    let socket = crate::node::socket_for(address, model::Protocol::Tcp)?;
     socket.set_reuse_address(true)?;
     // Only a port of this host that something holds is dialled.
     if !socket.bind(&address.into()).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse) {

@@ -19,19 +19,19 @@ pub use self::sentry::Sentry;
 pub use self::take_over::TakeOver;
 pub use self::uninstall::uninstall;
 use crate::config::Config;
-use crate::dataplane::iptables::{Commands, LOOPBACK_GUARD, ROUTE_LOCALNET, Table, Variant};
-use crate::dataplane::nftables::Kernel;
-use crate::dataplane::survey::Surveyor;
-use crate::model::Family;
 use crate::node::lock::WriterLock;
-use crate::{dataplane, node};
+use crate::stages::iptables::{Commands, LOOPBACK_GUARD, ROUTE_LOCALNET, Table, Variant};
+use crate::stages::nftables::Kernel;
+use crate::stages::survey::Surveyor;
+use crate::{node, stages};
+use model::Family;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Iptables(#[from] dataplane::iptables::Error),
+    Iptables(#[from] stages::iptables::Error),
     #[error(transparent)]
-    Nftables(#[from] dataplane::nftables::Error),
+    Nftables(#[from] stages::nftables::Error),
     #[error(transparent)]
     Netlink(#[from] nfnetlink::Error),
     #[error("cannot remove the link kube-ipvs0: {0}")]
@@ -44,7 +44,7 @@ pub enum Error {
 
 /// Whose leftovers go.
 #[derive(Clone, Copy, Debug)]
-struct Whose {
+struct Owners {
     kube_proxy: bool,
     fairlead: bool,
     /// The chain that both have, and that the portmap plugin may come to need.
@@ -87,7 +87,7 @@ async fn remove_leftovers(config: &Config, kube_proxy_too: bool) -> Result<(), E
 /// Call before the edge path is removed. Returns what is lost with it, if anything is.
 async fn keep_edge_flows(config: &Config) -> Option<String> {
     let pins = config.ebpf.pin_dir.clone();
-    let error = crate::off_thread(move || dataplane::ebpf::edge::hand_flows_to_conntrack(&pins)).await.err()?;
+    let error = crate::off_thread(move || stages::edge::hand_flows_to_conntrack(&pins)).await.err()?;
     Some(format!("open connections end with the edge path that carried them: {error}"))
 }
 
@@ -96,10 +96,10 @@ pub async fn find_rules() -> [Vec<Surveyor>; 2] {
     let mut found = [Vec::new(), Vec::new()];
     for (index, kube_proxy) in [true, false].into_iter().enumerate() {
         for (place, family) in Surveyor::ALL.into_iter().flat_map(|place| Family::ALL.map(|family| (place, family))) {
-            let whose = Whose { kube_proxy, fairlead: !kube_proxy, portmap: false };
+            let owners = Owners { kube_proxy, fairlead: !kube_proxy, portmap: false };
             let is_there = match place {
                 Surveyor::Iptables(variant) => {
-                    iptables::may_hold(Commands { family, variant }, Table::Nat, whose).await
+                    iptables::may_hold(Commands { family, variant }, Table::Nat, owners).await
                 }
                 Surveyor::Nftables => Kernel::open()
                     .and_then(
@@ -128,12 +128,12 @@ async fn remove_rules(family: Family, kube_proxy: bool, in_use: Option<Surveyor>
     });
     let (had_tables, mut removed) = (tables.await?, Removed::default());
     for variant in Variant::ALL {
-        let whose = Whose {
+        let owners = Owners {
             kube_proxy,
             fairlead: in_use != Some(Surveyor::Iptables(variant)),
             portmap: kube_proxy && in_use.is_none(),
         };
-        iptables::remove(Commands { family, variant }, whose, &mut removed).await?;
+        iptables::remove(Commands { family, variant }, owners, &mut removed).await?;
     }
     Ok((had_tables, removed))
 }

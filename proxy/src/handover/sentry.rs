@@ -10,10 +10,10 @@ use tracing::warn;
 use super::latecomer::Before;
 use super::lookout::{Lookout, Sighting};
 use super::take_over::TakeOver;
-use crate::dataplane::nftables::{Error, Kernel};
-use crate::dataplane::survey::Surveyor;
-use crate::model::{Family, PerFamily};
-use crate::serve::health::Obstacle;
+use crate::health::Obstacle;
+use crate::stages::nftables::{Error, Kernel};
+use crate::stages::survey::Surveyor;
+use model::{Family, PerFamily};
 
 const TICK: Duration = Duration::from_millis(500);
 const BUSY_TICK: Duration = Duration::from_millis(200);
@@ -23,14 +23,14 @@ const MEMORY: Duration = Duration::from_secs(30);
 pub struct Sentry {
     take_over: TakeOver,
     lookout: Lookout,
-    /// In each family whose gate is missing, since when the node has been calm.
+    /// In each family owners gate is missing, since when the node has been calm.
     calm_since: PerFamily<Option<Instant>>,
     has_stand_in: PerFamily<bool>,
 }
 
 impl Sentry {
     pub async fn run(take_over: TakeOver) {
-        let lookout = Lookout::new(take_over.families.clone());
+        let lookout = Lookout::new(take_over.view.families.clone());
         let mut before = Before::now().await;
         take_over.take_all().await;
         let (calm_since, has_stand_in) = Default::default();
@@ -77,7 +77,7 @@ impl Sentry {
             return;
         };
         let mut failure = None;
-        for family in self.take_over.families.clone() {
+        for family in self.take_over.view.families.clone() {
             if let Err(error) = self.keep_gate(&mut kernel, family, sighting) {
                 failure = Some(format!(
                     "other programs' nat rules go before {family} Services, as the gate is missing: {error}"

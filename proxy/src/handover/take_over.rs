@@ -1,6 +1,5 @@
 //! Removes other proxies' rules once Fairlead's own serve, and says what the node has lost with them.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,14 +8,14 @@ use tracing::{info, warn};
 use super::iptables::Removed;
 use super::{Error, close_loopback, find_rules, ipvs, is_route_localnet_on, keep_edge_flows, remove_rules};
 use crate::config::Mode;
-use crate::dataplane::sweep::Sweeper;
+use crate::events::Reporter;
+use crate::health::Obstacle;
 use crate::metrics;
-use crate::model::{Family, Host, NodePortAddresses};
-use crate::serve::View;
-use crate::serve::events::Reporter;
-use crate::serve::health::Obstacle;
+use crate::stages::flows::Sweeper;
+use crate::view::View;
+use model::{Family, Host, NodePortAddresses};
 
-const SYNC_POLL: Duration = Duration::from_millis(20);
+const FIRST_RETRY: Duration = Duration::from_millis(160);
 /// kube-proxy refuses to start with these values, and may share the file.
 const WHERE: &str = "in the configuration override and not in kube-proxy's ConfigMap";
 
@@ -24,8 +23,6 @@ pub struct TakeOver {
     pub view: Arc<View>,
     pub sweeper: Sweeper,
     pub reporter: Reporter,
-    /// Those that have a lane.
-    pub families: Vec<Family>,
 }
 
 impl TakeOver {
@@ -41,23 +38,22 @@ impl TakeOver {
 
     /// A family that never syncs keeps the old rules.
     pub(super) async fn take_all(&self) {
-        let (mut retry, mut waiting, mut had_ipvs) = (SYNC_POLL, self.families.clone(), false);
+        let (mut retry, mut waiting, mut had_ipvs) = (Duration::ZERO, self.view.families.clone(), false);
         while !waiting.is_empty() {
             tokio::time::sleep(retry).await;
-            for family in Vec::from_iter(waiting.iter().copied().filter(|family| self.view.health.has_synced(*family)))
-            {
+            for family in self.view.health.first_sync(&waiting).await {
                 // IPVS's link and servers are of both families.
                 match self.take(family, (waiting.len() == 1).then_some(&mut had_ipvs)).await {
                     Ok(found_some) => {
                         waiting.retain(|it| *it != family);
                         // An attempt that failed may have removed them.
-                        if found_some || retry != SYNC_POLL {
+                        if found_some || !retry.is_zero() {
                             info!(%family, "removed the rules of the proxy that ran before");
                             self.sweeper.sweep_everything();
                         }
                     }
                     Err(error) => {
-                        retry = (retry * 8).min(self.view.config.sync_period);
+                        retry = (retry * 8).max(FIRST_RETRY).min(self.view.config.sync_period);
                         self.view.metrics.nftables_cleanup_failures.get_or_create(&metrics::of(family)).inc();
                         warn!(%family, error = error.to_string(), retry_in = ?retry, "cannot remove an earlier proxy's rules, which may outvote ours");
                         let message = format!(
@@ -84,7 +80,7 @@ impl TakeOver {
         if had_ipvs {
             crate::off_thread(ipvs::remove_sets).await;
         }
-        let host = self.view.inspector.ask(move |model, _| model.host(family)).await.map_err(io::Error::other)?;
+        let host = self.view.tables[family].read().host.clone();
         self.warn_of_losses(&host, &removed, had_ipvs);
         if let Some(variant) =
             removed.served_localhost.filter(|_| config.mode != Mode::Iptables && is_route_localnet_on(family))

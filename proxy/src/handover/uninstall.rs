@@ -6,9 +6,9 @@ use tracing::info;
 
 use super::{Error, kube_proxy, remove_leftovers};
 use crate::config::Config;
-use crate::dataplane::survey::Surveyor;
-use crate::model::Family;
 use crate::node::lock::WriterLock;
+use crate::stages::survey::Surveyor;
+use model::Family;
 
 const RETRY: Duration = Duration::from_millis(500);
 
@@ -36,7 +36,7 @@ pub async fn uninstall(config: &Config) -> Result<(), Error> {
     }
 }
 
-/// One whose Services only Fairlead's rules serve.
+/// One owners Services only Fairlead's rules serve.
 async fn family_at_risk(config: &Config) -> Result<Option<Family>, Error> {
     let [_, ours] = super::find_rules().await;
     for family in Family::ALL {

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::services::Place;
 use super::{Report, table};
-use crate::dataplane::Error;
-use crate::dataplane::survey::{self, Surveyor};
-use crate::model::Family;
+use crate::stages::Error;
+use crate::stages::survey::{self, Surveyor};
+use model::Family;
 
 #[derive(Serialize)]
 pub struct Dump {

@@ -1,8 +1,10 @@
 //! The operator's commands. Each makes a report, which is printed for people or as JSON.
 
+pub mod admin;
 mod doctor;
 mod dump;
 mod explain;
+mod protocol;
 mod render;
 mod services;
 mod status;
@@ -13,18 +15,20 @@ use std::fmt::Display;
 use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use clap_complete::Shell;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::target::Target;
-use crate::cli::{self, FAILED, MISUSED};
 use crate::config::{self, Config};
-use crate::serve::{View, admin, probe_socket};
+use crate::serve::probe_socket;
+use crate::view::View;
 
+pub const FAILED: i32 = 1;
+pub const MISUSED: i32 = 2;
 const NO_AGENT: i32 = 3;
 const STATUSES: &str = "Exit status: 0 all is well, 1 a problem was found, 2 bad usage, 3 no agent answers.";
 
@@ -57,7 +61,7 @@ impl From<config::Invalid> for Failure {
     }
 }
 
-pub fn commands() -> [Command; 8] {
+pub fn commands() -> [Command; 7] {
     let reporting = |name, about| {
         let output = Arg::new("output").short('o').long("output").value_parser(["table", "json"]);
         Command::new(name)
@@ -82,9 +86,6 @@ pub fn commands() -> [Command; 8] {
             .about("Ask one agent whether it serves, or could take over from another Fairlead. For a readiness probe")
             .after_help(STATUSES)
             .arg(Arg::new("SOCKET").required(true).value_parser(value_parser!(PathBuf)).help("Its --probe-socket")),
-        Command::new("completions")
-            .about("Print a completion script for a shell")
-            .arg(Arg::new("SHELL").required(true).value_parser(value_parser!(Shell))),
     ]
 }
 
@@ -117,19 +118,13 @@ async fn dispatch(name: &str, arguments: &ArgMatches) -> Result<i32, Failure> {
             let rendering = render::render(&Config::from_matches(arguments)?);
             Ok(show(&rendering.map_err(|message| Failure(FAILED, message))?, arguments))
         }
-        "ready" => {
+        _ => {
             let path = arguments.get_one::<PathBuf>("SOCKET").expect("required");
             match probe_socket::ask(path).await {
                 Ok(None) => Ok(0),
                 Ok(Some(reason)) => Err(Failure(FAILED, format!("not ready: {reason}"))),
                 Err(error) => Err(Failure(NO_AGENT, format!("no agent answers at {path:?}: {error}"))),
             }
-        }
-        _ => {
-            let (shell, mut script) = (*arguments.get_one::<Shell>("SHELL").expect("required"), Vec::new());
-            clap_complete::generate(shell, &mut cli::command(), "fairlead", &mut script);
-            _ = std::io::stdout().write_all(&script);
-            Ok(0)
         }
     }
 }
@@ -149,13 +144,15 @@ fn show(report: &impl Report, arguments: &ArgMatches) -> i32 {
 }
 
 /// The agent's side.
-pub async fn answer(request: Request, view: &View) -> Result<Value, String> {
+pub async fn answer(request: Request, view: &Arc<View>) -> Result<Value, String> {
     let answer = match request {
-        Request::Status => serde_json::to_value(status::gather(view).await?),
-        Request::Services { selection } => serde_json::to_value(services::gather(view, selection).await?),
+        Request::Status => serde_json::to_value(view.ask(status::gather).await),
+        Request::Services { selection } => {
+            serde_json::to_value(view.ask(|view| services::gather(view, selection)).await?)
+        }
         Request::Explain { target, from } => serde_json::to_value(explain::gather(view, target, from).await?),
         Request::Access => serde_json::to_value(doctor::access::check(&view.config).await),
-        Request::Traffic => serde_json::to_value(doctor::traffic::Traffic::gather(view).await?),
+        Request::Traffic => serde_json::to_value(view.ask(doctor::traffic::Traffic::gather).await),
     };
     answer.map_err(|error| error.to_string())
 }

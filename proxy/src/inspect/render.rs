@@ -1,19 +1,17 @@
 //! `fairlead render`: a mode's rules as text. It reads the manifests and nothing of the machine.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use model::{Change, Family, List, Model, Protocol, ServicePort, Table, Update};
 use serde::Serialize;
 
 use super::{Report, table};
-use crate::config::{Config, Mode, Source};
-use crate::dataplane::ebpf::{self, Terms};
-use crate::dataplane::nftables::{self, Options};
-use crate::dataplane::{iptables, userspace};
-use crate::model::{Family, Host, List, Model, Protocol, ServicePort, Update};
+use crate::config::{Config, Mode, Scope, Source};
 use crate::source::manifests;
+use crate::stages::nftables::{self, Options};
+use crate::stages::{iptables, socket};
 
 /// Those that bear on the rules.
 pub const FLAGS: [&str; 18] = [
@@ -65,7 +63,7 @@ pub fn render(config: &Config) -> Result<Rendering, String> {
     let of_family = |family: Family| {
         let mut ports = Vec::from_iter(model.ports(family).cloned());
         ports.sort_by(|left, right| left.id.cmp(&right.id));
-        (!ports.is_empty()).then(|| Rules { family: family.name(), rules: rules(config, &model, family, &ports) })
+        (!ports.is_empty()).then(|| Rules { family: family.name(), rules: rules(config, model.table(family), &ports) })
     };
     Ok(Rendering {
         mode: config.mode.name(),
@@ -78,41 +76,37 @@ pub fn render(config: &Config) -> Result<Rendering, String> {
     })
 }
 
-fn rules(config: &Config, model: &Model, family: Family, ports: &[Arc<ServicePort>]) -> String {
-    let (host, options) = (
-        model.host(family),
-        Options { relay: config.mode == Mode::Userspace, counts: config.service_metrics, edge_ports: None },
-    );
-    match config.mode {
-        Mode::Iptables => iptables::render(&host, ports),
-        Mode::Nftables => nftables::render(&host, ports, HashMap::new(), options),
-        Mode::Ebpf => {
-            let local_addresses = model.local_addresses().iter().copied().collect();
-            let terms =
-                Terms { scope: config.ebpf.scope, counted: false, local_addresses, routing: Default::default() };
-            let offers = ports.iter().filter_map(|port| terms.offer(port)).filter(|_| terms.scope != ebpf::Scope::None);
-            let lines = offers.map(|(at, it)| {
-                format!("# socket path: {at} to {}: {}\n", table::list(it.backends), ebpf::describe(&it))
-            });
-            String::from_iter(lines) + &nftables::render(&host, ports, HashMap::new(), options)
-        }
-        Mode::Userspace => {
-            let (lines, steered) = relay(config, &host, ports);
-            let direct =
-                ports.iter().zip(&steered).map(|(port, it)| (port.id.clone(), userspace::direct(port, it).into()));
-            lines + &nftables::render(&host, &steered, direct.collect(), options)
-        }
-    }
+/// `ports` are the table's, in order.
+fn rules(config: &Config, mut table: Table, ports: &[Arc<ServicePort>]) -> String {
+    let comments = match config.mode {
+        Mode::Iptables => return iptables::render(&table),
+        Mode::Ebpf if config.ebpf.scope != Scope::None => offers(config, &table, ports),
+        Mode::Userspace => enter_listeners(config, &mut table, ports),
+        Mode::Ebpf | Mode::Nftables => String::new(),
+    };
+    comments + &nftables::render(&table, Options::of(config))
 }
 
-/// The listeners that a first start would open, as comments, and the ports as the rules would have them.
-fn relay(config: &Config, host: &Host, ports: &[Arc<ServicePort>]) -> (String, Vec<Arc<ServicePort>>) {
+fn offers(config: &Config, services: &Table, ports: &[Arc<ServicePort>]) -> String {
+    let (scope, host) = (config.ebpf.scope, services.host.clone());
+    let terms = socket::Terms { scope, counted: false, host, routing: Default::default() };
+    let line = |port: &Arc<ServicePort>| {
+        let mut backends = Vec::new();
+        let (at, offer) = terms.offer(port, &mut backends)?;
+        Some(format!("# socket path: {at} to {}: {}\n", table::list(offer.backends), socket::describe(&offer)))
+    };
+    ports.iter().filter_map(line).collect()
+}
+
+/// Enters the listeners that a first start would open, and returns them as comments.
+fn enter_listeners(config: &Config, services: &mut Table, ports: &[Arc<ServicePort>]) -> String {
+    let host = services.host.clone();
     let range = config.port_range.map_or(SOME_PORTS, |range| range.ports());
     let (mut tcp, mut udp, mut lines) = (range.clone(), range, String::new());
     let steer = |port: &Arc<ServicePort>| {
         let listeners = List::ALL.map(|list| {
             let number = match port.id.protocol {
-                _ if port.list(list).is_empty() => None,
+                _ if port.pool.count(list) == 0 => None,
                 Protocol::Tcp => tcp.next(),
                 Protocol::Udp => udp.next(),
                 Protocol::Sctp => None,
@@ -122,14 +116,16 @@ fn relay(config: &Config, host: &Host, ports: &[Arc<ServicePort>]) -> (String, V
                 "# relay: {listener}/{} for {} to {}\n",
                 port.id.protocol,
                 port.id,
-                table::list(port.list(list))
+                table::list(&Vec::from_iter(port.pool.sorted(list)))
             );
             Some(listener)
         });
-        Arc::new(userspace::steered(port, listeners))
+        let new = ServicePort { listeners: Some(listeners.into()), ..ServicePort::clone(port) };
+        Change { old: Some(port.clone()), ..Change::addition(new.into()) }
     };
-    let steered = ports.iter().map(steer).collect();
-    (lines, steered)
+    services.apply(ports.iter().map(steer).collect());
+    services.relay.has_fallback = true;
+    lines
 }
 
 impl Report for Rendering {

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::{Report, table};
-use crate::model::{Family, Frontend, FrontendKey, Model, Protocol, ServicePort};
-use crate::serve::View;
+use crate::view::View;
+use model::{Family, Frontend, FrontendKey, Protocol, ServicePort};
 
 #[derive(Serialize, Deserialize)]
 pub struct Services {
@@ -20,6 +20,7 @@ pub struct Place {
     pub family: String,
     pub address: Option<IpAddr>,
     pub port: u16,
+    #[serde(with = "super::protocol")]
     pub protocol: Protocol,
 }
 
@@ -65,17 +66,12 @@ impl Entry {
     }
 }
 
-pub async fn gather(view: &View, selection: Option<String>) -> Result<Services, String> {
-    let is_all = selection.is_none();
-    let selected = move |model: &Model, _: &mut [_]| {
-        let is_selected = |port: &&std::sync::Arc<ServicePort>| {
-            let service = &port.id.service;
-            selection.as_ref().is_none_or(|it| it == service.namespace() || *it == service.to_string())
-        };
-        Vec::from_iter(Family::ALL.into_iter().flat_map(|family| model.ports(family)).filter(is_selected).cloned())
-    };
-    let mut ports = view.inspector.ask(selected).await?;
-    if ports.is_empty() && !is_all {
+pub fn gather(view: &View, selection: Option<String>) -> Result<Services, String> {
+    let mut ports = Vec::from_iter(view.families.iter().flat_map(|family| view.ports(*family)));
+    if let Some(selection) = &selection {
+        ports.retain(|port| selection == port.id.service.namespace() || *selection == port.id.service.to_string());
+    }
+    if ports.is_empty() && selection.is_some() {
         return Err("this node serves no such Service; fairlead status lists those that are left out".into());
     }
     ports.sort_by(|left, right| left.id.cmp(&right.id));

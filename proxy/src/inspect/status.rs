@@ -3,14 +3,18 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Report, table};
-use crate::model::{Model, Notice};
-use crate::serve::View;
-use crate::sync::Lane;
+use crate::health::FamilyHealth;
+use crate::view::View;
+use model::{Family, Notice};
+
+/// A change that has waited this long is no longer merely on its way.
+const BEHIND_SECONDS: f64 = 2.0;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,6 +47,9 @@ struct FamilyStatus {
     family: String,
     last_sync: Option<Timestamp>,
     failure: Option<String>,
+    /// For how long the kernel has lacked something that the agent has received.
+    #[serde(default)]
+    behind_seconds: f64,
     services: usize,
     frontends: usize,
     backends: usize,
@@ -68,15 +75,14 @@ impl Remark {
     }
 }
 
-pub async fn gather(view: &View) -> Result<Status, String> {
-    let question = |model: &Model, lanes: &mut [Lane]| {
-        let mut left_out: Vec<Remark> =
-            model.notices().filter(|it| it.leaves_something_out()).map(Into::into).collect();
-        let families = Vec::from_iter(lanes.iter_mut().map(|lane| of_lane(model, lane, &mut left_out)));
-        let warnings = model.notices().filter(|it| !it.leaves_something_out()).map(Remark::from);
-        (families, left_out, Vec::from_iter(warnings))
+pub fn gather(view: &View) -> Status {
+    let remarks = |leaves_out: bool| {
+        Vec::from_iter(
+            view.model.read().notices().filter(|it| it.leaves_something_out() == leaves_out).map(Remark::from),
+        )
     };
-    let (families, mut left_out, mut warnings) = view.inspector.ask(question).await?;
+    let (mut left_out, mut warnings) = (remarks(true), remarks(false));
+    let families = view.families.iter().map(|family| of_family(view, *family, &mut left_out)).collect();
     left_out.extend(view.freshness.bad_files.lock().iter().map(|it| Remark::about_file("BadManifest", it)));
     warnings.extend(view.freshness.misspellings.lock().iter().map(|it| Remark::about_file("Misspelling", it)));
     for remarks in [&mut left_out, &mut warnings] {
@@ -85,12 +91,12 @@ pub async fn gather(view: &View) -> Result<Status, String> {
     }
     let watches = view.freshness.staleness().into_iter();
     let not_ready = view.health.why_not_ready();
-    Ok(Status {
+    Status {
         version: env!("CARGO_PKG_VERSION").into(),
         node: view.config.settings.node_name.clone(),
         mode: view.config.mode.name().into(),
         rules: view.surveyor.name(),
-        healthy: view.health.is_healthy() && not_ready.is_none(),
+        healthy: view.health.is_healthy(Instant::now()) && not_ready.is_none(),
         not_ready,
         watches: watches
             .map(|(kind, stale)| Watch { kind: kind.name().into(), stale_seconds: stale.as_secs_f64() })
@@ -98,22 +104,31 @@ pub async fn gather(view: &View) -> Result<Status, String> {
         families,
         left_out,
         warnings,
-    })
+    }
 }
 
-fn of_lane(model: &Model, lane: &mut Lane, left_out: &mut Vec<Remark>) -> FamilyStatus {
-    let (mut services, mut frontends, mut backends) = (HashSet::new(), 0, 0);
-    for port in model.ports(lane.family) {
+fn of_family(view: &View, family: Family, left_out: &mut Vec<Remark>) -> FamilyStatus {
+    let (ports, mut services, mut frontends, mut backends) = (view.ports(family), HashSet::new(), 0, 0);
+    for port in &ports {
         services.insert(&port.id.service);
         frontends += port.frontends.len();
-        backends += HashSet::<_>::from_iter(port.lists.iter().flatten()).len();
-        if let Some(cause) = lane.account(port).refusal {
-            let message = format!("{} ({}): {cause}", port.id, lane.family);
+        backends += port.pool.serving().count();
+        if let Some(cause) = view.tables[family].read().why_left_out(port) {
+            let message = format!("{} ({family}): {cause}", port.id);
             left_out.push((&Notice::about_service(&port.id.service, "NotProgrammed", message)).into());
         }
     }
-    let (family, failure) = (lane.family.to_string(), lane.failure.clone());
-    FamilyStatus { family, last_sync: lane.last_sync, failure, services: services.len(), frontends, backends }
+    let FamilyHealth { last_sync, waiting_since, failure } = view.health.of(family);
+    let behind_seconds = waiting_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
+    FamilyStatus {
+        family: family.to_string(),
+        last_sync,
+        failure,
+        behind_seconds,
+        services: services.len(),
+        frontends,
+        backends,
+    }
 }
 
 impl Report for Status {
@@ -122,7 +137,7 @@ impl Report for Status {
             || !self.left_out.is_empty()
             || !self.warnings.is_empty()
             || self.watches.iter().any(|watch| watch.stale_seconds > 0.0)
-            || self.families.iter().any(|family| family.failure.is_some())
+            || self.families.iter().any(|family| family.failure.is_some() || family.behind_seconds >= BEHIND_SECONDS)
     }
 }
 
@@ -153,6 +168,8 @@ impl fmt::Display for Status {
             let age = it
                 .last_sync
                 .map_or("never".into(), |time| format!("{} s ago", Timestamp::now().duration_since(time).as_secs()));
+            let is_behind = it.behind_seconds >= BEHIND_SECONDS;
+            let age = if is_behind { format!("{age}; BEHIND by {:.0} s", it.behind_seconds) } else { age };
             let sync = it.failure.as_ref().map_or(age.clone(), |failure| format!("{age}; FAILING: {failure}"));
             [it.family.clone(), it.services.to_string(), it.frontends.to_string(), it.backends.to_string(), sync]
         };

@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Protocol;
+use model::Protocol;
+
+use super::protocol::Named;
 
 const FORMS: &str = "must be namespace/name[:port] or address:port[/protocol], such as default/web or [fd00::1]:53/udp";
 
@@ -18,14 +20,14 @@ pub enum Target {
     },
     Address {
         address: SocketAddr,
-        protocol: Option<Protocol>,
+        protocol: Option<Named>,
     },
 }
 
 pub fn parse(text: &str) -> Result<Target, &'static str> {
     let (first, second) = text.split_once('/').map_or((text, None), |(first, second)| (first, Some(second)));
     if let Ok(address) = first.parse::<SocketAddr>() {
-        let known = |name: &str| Protocol::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name));
+        let known = |name: &str| Protocol::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name)).map(Named);
         let protocol = second.map(|name| known(name).ok_or("the protocol must be tcp, udp or sctp")).transpose()?;
         return Ok(Target::Address { address: SocketAddr::new(address.ip().to_canonical(), address.port()), protocol });
     }
@@ -54,7 +56,7 @@ mod tests {
         assert_eq!(parse("a/b"), Ok(service(None)));
         assert_eq!(parse("a/b:http"), Ok(service(Some("http"))));
         assert_eq!(parse("[::ffff:10.0.0.1]:80"), Ok(address("10.0.0.1:80", None)));
-        assert_eq!(parse("[fd00::1]:53/UDP"), Ok(address("[fd00::1]:53", Some(Protocol::Udp))));
+        assert_eq!(parse("[fd00::1]:53/UDP"), Ok(address("[fd00::1]:53", Some(Named(Protocol::Udp)))));
         for bad in
             ["", "web", "a/", "a/b:", "a/b/c", "10.0.0.1", "10.0.0.1:99999/tcp", "10.0.0.1:80/icmp", "fd00::1:53/udp"]
         {

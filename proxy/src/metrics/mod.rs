@@ -13,7 +13,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::config::Mode;
-use crate::model::{Family, Protocol};
+use model::{Family, Protocol};
 
 /// Label values are constants, so no text from the cluster reaches a label here.
 type Labels<const N: usize> = [(&'static str, &'static str); N];
@@ -97,6 +97,8 @@ metrics! {
         build: By<Gauge, 2>, "fairlead_build_info", "The version and the mode";
         skipped_updates: Counter, "fairlead_skipped_updates", "Events that changed nothing a packet could notice";
         sync_failures: By<Counter>, "fairlead_sync_failures", "Syncs that failed";
+        read_back_duration: By<Histogram> = durations(), "fairlead_read_back_duration_seconds", "Time taken by each read-back of the rules, beside the sync loop";
+        lost_log_lines: Counter, "fairlead_lost_log_lines", "Log lines dropped because nothing read them in time";
         repairs: By<Counter>, "fairlead_repairs", "Times that rules changed by another program were put right";
         service_ports: By<Gauge>, "fairlead_service_ports", "Service ports in the plan";
         notices: By<Counter>, "fairlead_notices", "Problems found with objects";
@@ -150,7 +152,9 @@ impl Metrics {
         {
             drop(counter.get_or_create(&of(family)));
         }
-        for histogram in [&self.partial_sync_duration, &self.programming_duration, &self.sweep_duration] {
+        for histogram in
+            [&self.partial_sync_duration, &self.read_back_duration, &self.programming_duration, &self.sweep_duration]
+        {
             drop(histogram.get_or_create(&of(family)));
         }
     }

@@ -10,8 +10,8 @@ use netlink_packet_route::route::RouteAttribute;
 use rtnetlink::{Handle, MulticastGroup};
 use tracing::warn;
 
-use crate::model::Update;
-use crate::source::Sink;
+use crate::inbox::Sink;
+use model::Update;
 
 /// Bounds the work when addresses change in a storm, as each pod's interface brings a link-local one.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -26,7 +26,7 @@ pub async fn follow(sink: Sink) -> io::Result<()> {
     tokio::spawn(subscription);
     tokio::spawn(connection);
     let mut known = dump(&handle).await.map_err(io::Error::other)?;
-    _ = sink.send(vec![Update::LocalAddresses(known.clone())]).await;
+    sink.send(vec![Update::LocalAddresses(known.clone())]).await;
     tokio::spawn(async move {
         while events.next().await.is_some() {
             while let Some(Some(_)) = events.next().now_or_never() {}
@@ -34,7 +34,7 @@ pub async fn follow(sink: Sink) -> io::Result<()> {
                 Ok(addresses) if addresses == known => {}
                 Ok(addresses) => {
                     known = addresses;
-                    _ = sink.send(vec![Update::LocalAddresses(known.clone())]).await;
+                    sink.send(vec![Update::LocalAddresses(known.clone())]).await;
                 }
                 Err(error) => warn!(%error, "cannot read the host's addresses"),
             }

@@ -4,7 +4,7 @@ use futures_util::TryStreamExt;
 use netlink_packet_route::link::{InfoKind, InfoPortKind, LinkAttribute, LinkInfo, LinkMessage};
 use tracing::warn;
 
-use crate::model::Family;
+use model::Family;
 
 const INTERVAL: std::time::Duration = std::time::Duration::from_secs(30);
 

@@ -1,9 +1,8 @@
-//! The host itself: its addresses, its ports, and the right to write its rules.
+//! The host itself: its addresses, its sockets, and the right to write its rules.
 
 pub mod addresses;
 pub mod allocator;
 pub mod bridges;
-pub mod held_ports;
 pub mod lock;
 pub mod sockets;
 pub mod tuning;
@@ -13,7 +12,7 @@ use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::model::{Family, Protocol};
+use model::{Family, Protocol};
 
 /// Whether the kernel has this family switched on.
 pub fn supports(family: Family) -> bool {

@@ -1,26 +1,16 @@
 //! The kernel settings that kube-proxy makes. Each is written only if it differs, and none is ever restored.
 
 use std::path::Path;
-use std::time::Duration;
 use std::{fs, io};
 
 use tracing::{debug, warn};
+
+use crate::config::Tuning;
 
 const CONNTRACK: &str = "/proc/sys/net/netfilter/nf_conntrack_";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 /// Where later kube-proxy releases cap the product of cores and entries per core.
 const MAX_SCALED_ENTRIES: u64 = 1 << 20;
-
-#[derive(Clone, Debug)]
-pub struct Tuning {
-    /// 0 leaves the limit alone.
-    pub entries_per_core: u32,
-    pub least_entries: u32,
-    /// By the setting's name, with hyphens. 0 leaves one alone.
-    pub timeouts: Vec<(&'static str, Duration)>,
-    pub be_liberal: bool,
-    pub oom_score: i32,
-}
 
 impl Tuning {
     /// A setting that cannot be made is a warning, as Services work without it. Returns whether all were made.

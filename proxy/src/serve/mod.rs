@@ -1,10 +1,5 @@
-//! What Fairlead tells the outside: health, metrics, Events, and answers to the operator's commands.
+//! The health and metrics servers, and the probe socket.
 
-pub mod admin;
-pub mod events;
-pub mod health;
-pub mod health_checks;
-mod http;
 pub mod probe_socket;
 mod service_metrics;
 
@@ -17,27 +12,13 @@ use ::http::StatusCode;
 use futures_util::future::OptionFuture;
 use tracing::warn;
 
-use self::health::{Health, Probe};
-use self::http::{Response, respond};
 use self::service_metrics::Totals;
-use crate::config::Config;
-use crate::dataplane::survey::Surveyor;
-use crate::metrics::Metrics;
-use crate::source::Freshness;
-use crate::sync::Inspector;
+use crate::health::Probe;
+use crate::http::{self, Response, respond};
+use crate::view::View;
 
 const BIND_RETRY: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
-
-/// The running agent, as those who answer for it see it.
-pub struct View {
-    pub config: Config,
-    pub health: Arc<Health>,
-    pub metrics: Arc<Metrics>,
-    pub freshness: Arc<Freshness>,
-    pub inspector: Inspector,
-    pub surveyor: Surveyor,
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {source}; free the port, or choose another")]
@@ -83,7 +64,7 @@ fn probe(View { health, metrics, .. }: &View, path: &str) -> Response {
 async fn describe(view: Arc<View>, totals: Arc<tokio::sync::Mutex<Totals>>, path: String) -> Response {
     match &*path {
         "/metrics" => {
-            let mut text = view.metrics.render();
+            let mut text = view.ask(|view| view.metrics.render()).await;
             if view.config.service_metrics {
                 // A task of its own, so that a scraper that hangs up starts no second reading beside this one.
                 let mut totals = totals.lock_owned().await;
@@ -109,7 +90,7 @@ async fn keep_serving<F: Future<Output = Response> + Send + 'static>(
     handle: impl Fn(String) -> F + Send + Sync + 'static,
 ) -> BindError {
     // As in Go, the IPv4 wildcard stands for both families.
-    let both = address.ip().is_unspecified() && crate::node::supports(crate::model::Family::V6);
+    let both = address.ip().is_unspecified() && crate::node::supports(model::Family::V6);
     let address = if both { SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), address.port()) } else { address };
     let (handle, mut warned) = (Arc::new(handle), false);
     loop {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::health::Health;
+use crate::health::Health;
 
 const READY: &str = "ok";
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

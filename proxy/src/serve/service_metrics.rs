@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use super::View;
-use crate::dataplane::Account;
-use crate::dataplane::survey::{Count, Fate, Survey};
-use crate::model::{Family, Name, PortId, ServicePort};
+use crate::stages::PortStatus;
+use crate::stages::survey::{Count, Outcome, Survey};
+use crate::view::View;
+use model::{Family, Name, PortId, ServicePort};
 
 #[derive(Default)]
 pub struct Totals {
@@ -29,7 +29,7 @@ struct PortTotals {
 }
 
 impl Totals {
-    pub async fn scrape(&mut self, view: &View) -> String {
+    pub async fn scrape(&mut self, view: &Arc<View>) -> String {
         match read(view).await {
             Ok(families) => {
                 let mut totals = std::mem::take(self);
@@ -53,7 +53,7 @@ impl Totals {
     fn add(&mut self, families: Vec<Reading>) {
         let Self { ports: mut former_ports, refusals: former_refusals } = std::mem::take(self);
         for (family, survey, ports) in families {
-            for (port, account) in ports {
+            for (port, status) in ports {
                 let (key, service) = ((port.id.clone(), family), &port.id.service);
                 let mut totals = former_ports.remove(&key).unwrap_or_default();
                 let refusals = self
@@ -66,15 +66,15 @@ impl Totals {
                 let in_rules = port.frontends.iter().filter_map(|frontend| survey.get(&frontend.key)).flatten();
                 // Under a relay, the rules count connections to its listeners.
                 let in_rules =
-                    in_rules.filter(|it| account.stand_in.is_none() || !matches!(it.fate, Fate::Connected(_)));
+                    in_rules.filter(|it| port.listeners.is_none() || !matches!(it.outcome, Outcome::Connected(_)));
                 let before = std::mem::take(&mut totals.seen);
-                for &Count { fate, value, identity } in in_rules.chain(&account.counts) {
+                for &Count { outcome, value, identity } in in_rules.chain(&status.counts) {
                     let new = before.get(&identity).and_then(|last| value.checked_sub(*last)).unwrap_or(value);
-                    match fate {
+                    match outcome {
                         _ if value == 0 || totals.seen.insert(identity, value).is_some() => {}
-                        Fate::Rejected => refusals[0] += new,
-                        Fate::Dropped => refusals[1] += new,
-                        Fate::Connected(backend) => {
+                        Outcome::Rejected => refusals[0] += new,
+                        Outcome::Dropped => refusals[1] += new,
+                        Outcome::Connected(backend) => {
                             totals.connections += new;
                             totals.by_backend.entry(backend).and_modify(|total| *total += new);
                         }
@@ -118,17 +118,14 @@ impl Totals {
     }
 }
 
-type Reading = (Family, Survey, Vec<(Arc<ServicePort>, Account)>);
+type Reading = (Family, Survey, Vec<(Arc<ServicePort>, PortStatus)>);
 
-async fn read(view: &View) -> Result<Vec<Reading>, String> {
-    let ports = view.inspector.ask(|model, lanes| {
-        let of_lane = |lane: &mut crate::sync::Lane| {
-            (lane.family, model.ports(lane.family).map(|it| (it.clone(), lane.account(it))).collect())
-        };
-        lanes.iter_mut().map(of_lane).collect::<Vec<(_, Vec<_>)>>()
-    });
+async fn read(view: &Arc<View>) -> Result<Vec<Reading>, String> {
     let mut readings = Vec::new();
-    for (family, ports) in ports.await? {
+    for &family in &view.families {
+        let with_status =
+            move |view: &View| Vec::from_iter(view.ports(family).into_iter().map(|it| (it.clone(), view.status(&it))));
+        let ports = view.ask(with_status).await;
         let survey = view.surveyor.survey(family).await.map_err(|error| error.to_string())?;
         readings.push((family, survey.unwrap_or_default(), ports));
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tracing::warn;
 
-use crate::model::{Kind, Name, Object, Update};
+use model::{Kind, Name, Object, Update};
 
 /// Files are known by their path. Of several that define one object, the first by path counts.
 #[derive(Default)]

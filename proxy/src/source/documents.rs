@@ -7,9 +7,10 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 use serde_saphyr::Spanned;
 
+use super::Readable;
+use super::api;
 use super::spelling;
-use crate::api;
-use crate::model::{Kind, Object, Readable};
+use model::{Kind, Object};
 
 pub const MAX_FILE_LEN: usize = 512 << 20;
 /// A generated file repeats its slip in every object.
@@ -87,7 +88,8 @@ impl<'de> Visitor<'de> for Document {
                 "kind" => self.kind = map.next_value()?,
                 "apiVersion" => {
                     let version = map.next_value::<Option<String>>()?.unwrap_or_default();
-                    let is_foreign = |group: &&str| Kind::ALL.iter().all(|kind| kind.resource().0 != *group);
+                    let is_foreign =
+                        |group: &&str| Kind::ALL.iter().all(|kind| super::api::resource(*kind).0 != *group);
                     self.foreign_group = version.split_once('/').map(|it| it.0).filter(is_foreign).map(Into::into);
                 }
                 "items" => self.items = map.next_value::<Option<_>>()?.unwrap_or_default(),
@@ -105,7 +107,7 @@ impl<'de> Visitor<'de> for Document {
 struct Found<'a> {
     node: &'a str,
     contents: Contents,
-    lines: std::collections::HashMap<(Kind, crate::model::Name), u64>,
+    lines: std::collections::HashMap<(Kind, model::Name), u64>,
 }
 
 impl Found<'_> {

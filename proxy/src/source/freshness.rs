@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::model::Kind;
+use model::Kind;
 
 #[derive(Default)]
 pub struct Freshness {

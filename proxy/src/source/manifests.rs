@@ -15,8 +15,9 @@ use tracing::{info, warn};
 
 use super::catalogue::Catalogue;
 use super::documents::Contents;
-use super::{Freshness, Sink, documents};
-use crate::model::Update;
+use super::{Freshness, documents};
+use crate::inbox::Sink;
+use model::Update;
 
 /// Catches what inotify cannot see: a replaced folder, or a link's target elsewhere.
 const POLL_MILLISECONDS: u16 = 1000;
@@ -74,7 +75,7 @@ pub fn spawn(path: PathBuf, node: String, sink: Sink, freshness: Arc<Freshness>)
                 || manifests.last_error.is_none()
                     && manifests.files.keys().all(|it| manifests.catalogue.count(it).is_some());
             if let Some(updates) = started.then(|| manifests.catalogue.take_updates()).filter(|it| !it.is_empty()) {
-                _ = sink.blocking_send(updates);
+                sink.blocking_send(updates);
             }
             _ = poll(&mut [PollFd::new(manifests.inotify.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS);
         }

@@ -1,16 +1,16 @@
 //! Where objects come from: the API server's watches, or manifest files.
 
+pub mod api;
 mod catalogue;
 pub mod client;
 pub mod documents;
 mod freshness;
 pub mod manifests;
+mod reduce;
+mod rewind;
 mod spelling;
 pub mod watch;
 pub mod wire;
 
 pub use freshness::Freshness;
-pub use wire::Encoding;
-
-/// Carries updates to the sync loop. One message is applied whole, and a full channel slows the source down.
-pub type Sink = tokio::sync::mpsc::Sender<Vec<crate::model::Update>>;
+pub use reduce::Readable;

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::model::Kind;
+use model::Kind;
 
 /// A place in an object, with lists left out of its path, and the names that the API has there.
 type Place = (&'static str, &'static str);
@@ -69,7 +69,7 @@ pub fn of_kind(kind: &str, foreign_group: Option<&str>) -> Option<String> {
         let likely = nearest(kind, Kind::ALL.map(Kind::name).into_iter().chain(lists))?;
         return Some(format!("the kind {kind:?} is passed over; did you mean {likely}?"));
     };
-    let (own, _) = Kind::ALL.into_iter().find(|known| known.name() == kind)?.resource();
+    let (own, _) = super::api::resource(Kind::ALL.into_iter().find(|known| known.name() == kind)?);
     let likely = if own.is_empty() { "v1".into() } else { format!("{own}/v1") };
     // The group of a custom resource always has a dot.
     (!group.contains('.') || nearest(group, [own]).is_some())

@@ -8,10 +8,13 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use kube::core::params::{ListParams, VersionMatch, WatchParams};
 use tracing::{debug, info, warn};
 
-use super::wire::{Encoding, Error, Reader};
-use super::{Freshness, Sink};
-use crate::api;
-use crate::model::{Kind, Name, Object, Readable, Update};
+use super::reduce::label_selector;
+use super::rewind::{self, LastChange, Present};
+use super::wire::{Error, Reader};
+use super::{Freshness, Readable, api};
+use crate::config::Encoding;
+use crate::inbox::Sink;
+use model::{Kind, Name, Object, Update};
 
 /// How long the server may take to begin an answer, or to go on with a list.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -22,6 +25,8 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const WATCH_SECONDS: std::ops::Range<u32> = 180..290;
 /// A watch that has lasted this long shows that the server is well.
 const STABLE_WATCH: Duration = Duration::from_secs(5);
+/// A server that was out of reach for longer may have had its etcd restored, in ways that one object does not show.
+const LONG_OUTAGE: Duration = Duration::from_secs(5);
 const OBJECTS_PER_MESSAGE: usize = 256;
 
 /// What every kind's task needs.
@@ -50,7 +55,8 @@ impl Watches {
             Watcher::<T> {
                 with: self.clone(),
                 version: "0".into(),
-                listed: false,
+                next: Next::List,
+                last_change: None,
                 watching_since: None,
                 kind: PhantomData,
             }
@@ -63,9 +69,18 @@ struct Watcher<T> {
     with: Watches,
     /// The newest resource version seen. A relist is never older, so a lagging server cannot turn time back.
     version: String,
-    listed: bool,
+    next: Next,
+    last_change: Option<LastChange>,
     watching_since: Option<Instant>,
     kind: PhantomData<T>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    List,
+    Watch,
+    /// The watch broke at this time, and the server may not be what it was.
+    Check(Instant),
 }
 
 impl<T: Readable> Watcher<T> {
@@ -80,12 +95,17 @@ impl<T: Readable> Watcher<T> {
         let mut last_complaint = None;
         loop {
             let started = Instant::now();
-            let result = match self.listed {
-                true => self.watch().await,
-                false => {
+            let result = match self.next {
+                Next::Watch => self.watch().await,
+                Next::Check(broke_at) => self.check(broke_at).await,
+                Next::List => {
                     tokio::time::timeout(LIST_LIMIT, self.list()).await.unwrap_or(Err(Error::Malformed("never ends")))
                 }
             };
+            if self.next == Next::Watch && !matches!(result, Ok(true)) {
+                self.next = Next::Check(Instant::now());
+                self.with.freshness.lost(T::KIND);
+            }
             let mut asked_for = Duration::ZERO;
             if self.watching_since.take().is_some_and(|since| since.elapsed() >= STABLE_WATCH) {
                 delays = back_off.build();
@@ -122,22 +142,22 @@ impl<T: Readable> Watcher<T> {
     /// Decides where to go on from, and returns whether the error is a normal part of watching.
     async fn recover(&mut self, error: &Error) -> bool {
         match error {
-            Error::Status(api::Status { code: 410, .. }) => self.listed = false,
+            Error::Status(api::Status { code: 410, .. }) => self.next = Next::List,
             // The server has never reached this version, as after a restore of etcd. Ask for the present instead.
             Error::Status(status) if status.message.contains("Too large resource version") => {
-                (self.listed, self.version) = (false, String::new());
+                (self.next, self.version) = (Next::List, String::new());
             }
             // Clusters before 1.33 have no ServiceCIDRs, or do not let the proxy read them.
             Error::Status(api::Status { code: 403 | 404, .. }) if T::KIND == Kind::ServiceCidr => {
                 debug!(%error, "going without ServiceCIDRs");
                 self.with.freshness.followed(T::KIND);
-                self.listed = false;
-                self.send(vec![Update::ListStarted(T::KIND), Update::ListFinished(T::KIND)]).await;
+                self.next = Next::List;
+                self.with.sink.send(vec![Update::ListStarted(T::KIND), Update::ListFinished(T::KIND)]).await;
                 tokio::time::sleep(Duration::from_secs(fastrand::u32(WATCH_SECONDS).into())).await;
             }
             // Resuming would meet the same event again.
             Error::Protobuf(_) | Error::Json(_) => {
-                self.listed = false;
+                self.next = Next::List;
                 return false;
             }
             _ => return false,
@@ -147,7 +167,7 @@ impl<T: Readable> Watcher<T> {
 
     async fn list(&mut self) -> Result<bool, Error> {
         let mut parameters = ListParams {
-            label_selector: T::KIND.label_selector(),
+            label_selector: label_selector(T::KIND),
             field_selector: self.field_selector(),
             ..ListParams::default()
         };
@@ -156,22 +176,53 @@ impl<T: Readable> Watcher<T> {
         }
         let mut reader = self.get(Self::resource().list(&parameters), PATIENCE).await?;
         let mut updates = vec![Update::ListStarted(T::KIND)];
+        self.last_change = None;
         while let Some(bytes) = reader.item().await? {
-            updates.push(Update::Object(self.read(reader.encoding, &bytes)?.0));
+            let (object, version) = self.read(reader.encoding, &bytes)?;
+            LastChange::note(&mut self.last_change, &object.name, &version, false);
+            updates.push(Update::Object(object));
             if updates.len() >= OBJECTS_PER_MESSAGE {
-                self.send(std::mem::take(&mut updates)).await;
+                self.with.sink.send(std::mem::take(&mut updates)).await;
             }
         }
         updates.push(Update::ListFinished(T::KIND));
-        self.send(updates).await;
-        (self.listed, self.version) = (true, reader.list_version);
+        self.with.sink.send(updates).await;
+        (self.next, self.version) = (Next::Watch, reader.list_version);
         Ok(true)
     }
 
+    /// Decides between resuming the watch and listing again.
+    async fn check(&mut self, broke_at: Instant) -> Result<bool, Error> {
+        let any =
+            Name::new(if matches!(T::KIND, Kind::Node | Kind::ServiceCidr) { "" } else { "default" }, &self.with.node);
+        let object = self.last_change.as_ref().map_or(&any, |last| &last.object);
+        let parameters = ListParams {
+            label_selector: label_selector(T::KIND),
+            field_selector: Some(format!("metadata.name={}", object.name())),
+            ..ListParams::default()
+        };
+        let mut reader = self.get(Self::resource_in(object.namespace()).list(&parameters), PATIENCE).await?;
+        let mut of_object = None;
+        while let Some(bytes) = reader.item().await? {
+            of_object = Some(reader.encoding.decode::<api::AnyObject>(&bytes)?.metadata.resource_version);
+        }
+        let present = Present { version: &reader.list_version, of_object: of_object.as_deref() };
+        if !rewind::follows_on(&self.version, self.last_change.as_ref(), &present) {
+            let (kind, seen, present) = (T::KIND.name(), &self.version, present.version);
+            info!(kind, seen, present, "the API server's history may have been wound back; listing again");
+        } else if broke_at.elapsed() < LONG_OUTAGE {
+            self.next = Next::Watch;
+            return Ok(true);
+        }
+        (self.next, self.version) = (Next::List, reader.list_version);
+        Ok(true)
+    }
+
+    /// Returns whether it ran its course.
     async fn watch(&mut self) -> Result<bool, Error> {
-        let seconds = fastrand::u32(WATCH_SECONDS);
+        let (started, seconds) = (Instant::now(), fastrand::u32(WATCH_SECONDS));
         let parameters = WatchParams {
-            label_selector: T::KIND.label_selector(),
+            label_selector: label_selector(T::KIND),
             field_selector: self.field_selector(),
             ..WatchParams::default()
         };
@@ -185,13 +236,14 @@ impl<T: Readable> Watcher<T> {
                 "BOOKMARK" => reader.encoding.decode::<api::AnyObject>(&bytes)?.metadata.resource_version,
                 _ => {
                     let (object, version) = self.read(reader.encoding, &bytes)?;
+                    LastChange::note(&mut self.last_change, &object.name, &version, event == "DELETED");
                     let object = if event == "DELETED" { Object::deleted(T::KIND, object.name) } else { object };
-                    self.send(vec![Update::Object(object)]).await;
+                    self.with.sink.send(vec![Update::Object(object)]).await;
                     version
                 }
             };
         }
-        Ok(false)
+        Ok(started.elapsed() + Duration::from_secs(1) >= Duration::from_secs(seconds.into()))
     }
 
     /// An object and its resource version. One that does not decode is named, and stalls no other.
@@ -203,7 +255,7 @@ impl<T: Readable> Watcher<T> {
             Err(error) => {
                 let metadata = encoding.decode::<api::AnyObject>(bytes)?.metadata;
                 let cause = format!("cannot be decoded: {error}");
-                Ok((Object::unreadable(T::KIND, Name::of(&metadata), cause), metadata.resource_version))
+                Ok((Object::unreadable(T::KIND, metadata.full_name(), cause), metadata.resource_version))
             }
         }
     }
@@ -223,15 +275,15 @@ impl<T: Readable> Watcher<T> {
         Reader::open(response.map_err(|_| Error::Silent(PATIENCE))?.map_err(Box::new)?, patience).await
     }
 
-    async fn send(&self, updates: Vec<Update>) {
-        // The receiver goes only when the process is ending.
-        _ = self.with.sink.send(updates).await;
+    fn resource() -> kube::core::Request {
+        Self::resource_in("")
     }
 
-    fn resource() -> kube::core::Request {
-        kube::core::Request::new(match T::KIND.resource() {
-            ("", plural) => format!("/api/v1/{plural}"),
-            (group, plural) => format!("/apis/{group}/v1/{plural}"),
+    fn resource_in(namespace: &str) -> kube::core::Request {
+        let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+        kube::core::Request::new(match api::resource(T::KIND) {
+            ("", plural) => format!("/api/v1/{scope}{plural}"),
+            (group, plural) => format!("/apis/{group}/v1/{scope}{plural}"),
         })
     }
 

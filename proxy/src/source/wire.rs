@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use crate::api;
+use super::api;
+use crate::config::Encoding;
 
 const MAGIC: &[u8] = b"k8s\0";
 /// etcd stores no object above 1.5 MiB by default.
@@ -18,20 +19,7 @@ const MAX_OBJECT_LEN: usize = 32 << 20;
 /// A JSON list is held whole while it is parsed.
 const MAX_JSON_LIST_LEN: usize = 2 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Encoding {
-    Protobuf,
-    Json,
-}
-
 impl Encoding {
-    pub fn media_type(self) -> &'static str {
-        match self {
-            Self::Protobuf => "application/vnd.kubernetes.protobuf",
-            Self::Json => "application/json",
-        }
-    }
-
     pub fn decode<T: Message + Default + DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Error> {
         match self {
             Self::Protobuf => Ok(T::decode(bytes)?),

@@ -1,296 +1,399 @@
-//! One address family's way to the kernel. A failure in one lane leaves the other alone.
+//! One address family's way from the model's changes to its stages. A failure in one lane leaves the other alone.
+//!
+//! A lane starts no thread and waits for nothing: it is given the time, and hands each read-back to its caller.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-use tokio::runtime::Handle;
-use tracing::{debug, error, info, warn};
+use model::{Change, Family, FrontendKey, Host, Notice, Table};
+use parking_lot::RwLock;
 
-use super::alarm::DRIFT_PAUSE;
-use crate::dataplane::sweep::Sweeper;
-use crate::dataplane::{Account, Dataplane, Error};
-use crate::metrics::{self, Metrics};
-use crate::model::{Change, Family, Host, Model, Name, Notice, PortId, ServicePort};
-use crate::node::held_ports::HeldPorts;
-use crate::serve::health::Health;
-use crate::serve::health_checks::HealthChecks;
+use super::features::Shortfalls;
+use super::progress::{Progress, Round};
+use super::queue::Queue;
+use super::schedule::{BackOff, DriftSchedule, Look};
+use crate::stages::{Drift, Error, Findings, Purpose, ReadBack, Rules, SharedStage, Stage, Stages};
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-/// Repairs come at once until there have been this many in a row, each soon after the last.
-const FREE_REPAIRS: u32 = 10;
+/// Below this many frontends a slow read-back has waited for a lock or a CPU, and has cost nothing to rest from.
+const SMALL_TABLE: usize = 1000;
 
-/// What the lanes have in common.
-#[derive(Clone)]
-pub struct Shared {
-    pub sweeper: Sweeper,
-    pub health: Arc<Health>,
-    pub metrics: Arc<Metrics>,
-    pub runtime: Handle,
-    pub sync_period: Duration,
+/// What is known of the rules in the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// Nothing. Changes wait until the rules have been read back.
+    Unknown(Cause),
+    /// That read-back is under way.
+    Recovering(Cause),
+    /// They are as the table says.
+    InStep,
+    /// The same, while a read-back checks it.
+    Auditing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Reason {
+enum Cause {
     Start,
-    HostChanged,
     Failure,
-    Suspicion,
+    /// A write failed on what another program had done.
+    Damage,
+}
+
+/// A read-back, for another thread to run. Its result goes to [`Lane::read_back_ended`], with its number.
+pub struct Job {
+    pub number: u64,
+    pub work: ReadBack,
+}
+
+/// A stage beside the rules.
+struct Beside {
+    stage: SharedStage,
+    /// Why it must be rewritten, if it must. It gets the changes meanwhile.
+    stale: Option<Cause>,
 }
 
 pub struct Lane {
     pub family: Family,
-    shared: Shared,
-    dataplane: Box<dyn Dataplane>,
-    held_ports: Option<HeldPorts>,
-    health_checks: HealthChecks,
-    host: Option<Host>,
-    local_addresses: Vec<IpAddr>,
-    /// Changes since the last success, merged to one per port. None is lost to a failed write.
-    pending: HashMap<PortId, Change>,
-    trigger_times: HashMap<Name, Timestamp>,
-    /// Why the kernel must be read back, if it must.
-    reconcile: Option<Reason>,
-    failures: u32,
-    retry_at: Instant,
-    repairs: u32,
-    last_repair: Instant,
-    last_check: Instant,
-    owes_a_look: bool,
-    last_thorough_check: Instant,
-    pub last_sync: Option<Timestamp>,
-    /// Why the last sync failed, if it did.
-    pub failure: Option<String>,
+    pub progress: Progress,
+    table: Arc<RwLock<Table>>,
+    rules: Box<dyn Rules>,
+    beside: Vec<Beside>,
+    shortfalls: Shortfalls,
+
+    queue: Queue,
+    /// The host that is to enter the table, and when it was received.
+    next_host: Option<(Host, Instant)>,
+    /// Whether a stage has asked for a round, or the refused ports are due for a trial.
+    needs_round: bool,
+    needs_trial: bool,
+
+    state: State,
+    /// What the rules have reported since they were last read back.
+    drift: Drift,
+    /// The last read-back's number, and when it began.
+    job: (u64, Instant),
+    schedule: DriftSchedule,
+    rules_retry: BackOff,
+    beside_retry: BackOff,
+    notices: Vec<Notice>,
 }
 
 impl Lane {
-    pub fn new(family: Family, shared: Shared, dataplane: Box<dyn Dataplane>, held_ports: Option<HeldPorts>) -> Self {
-        let now = Instant::now();
-        shared.metrics.start_at_zero(family);
+    pub fn new(Stages { table, rules, beside }: Stages, progress: Progress, period: Duration, now: Instant) -> Self {
+        let family = table.read().host.family;
         Self {
             family,
-            health_checks: HealthChecks::new(shared.runtime.clone(), shared.health.clone()),
-            shared,
-            dataplane,
-            held_ports,
-            host: None,
-            local_addresses: Vec::new(),
-            pending: HashMap::new(),
-            trigger_times: HashMap::new(),
-            reconcile: Some(Reason::Start),
-            failures: 0,
-            retry_at: now,
-            repairs: 0,
-            last_repair: now,
-            last_check: now,
-            owes_a_look: false,
-            last_thorough_check: now,
-            last_sync: None,
-            failure: None,
+            progress,
+            shortfalls: Shortfalls::of(&*rules, &beside),
+            table,
+            rules,
+            beside: beside.into_iter().map(|stage| Beside { stage, stale: None }).collect(),
+            queue: Queue::default(),
+            next_host: None,
+            needs_round: false,
+            needs_trial: false,
+            state: State::Unknown(Cause::Start),
+            drift: Drift::None,
+            job: (0, now),
+            schedule: DriftSchedule::new(period, now),
+            rules_retry: BackOff::new(period, now),
+            beside_retry: BackOff::new(period, now),
+            notices: Vec::new(),
         }
     }
 
-    /// Notes when the change behind a slice's update happened.
-    pub fn triggered(&mut self, slice: &Name, time: Timestamp) {
-        self.trigger_times.entry(slice.clone()).or_insert(time);
+    pub fn enqueue(&mut self, host: Host, changes: Vec<Change>, received: Instant) {
+        let since = self.next_host.take().map_or(received, |(_, since)| since);
+        self.next_host = (host != *self.table.read().host).then_some((host, since));
+        if !changes.is_empty() || self.next_host.is_some() || self.job.0 == 0 {
+            self.queue.push(changes, received);
+            self.progress.queued(self.waiting_since().unwrap_or(received));
+        }
+    }
+
+    /// Does whatever is due.
+    pub fn step(&mut self, now: Instant) -> Option<Job> {
+        let job = match self.state {
+            State::Unknown(cause) if now >= self.recovery_at() => self.recover(cause, now),
+            State::Unknown(_) | State::Recovering(_) => None,
+            State::InStep | State::Auditing => {
+                self.look(now);
+                if self.waiting_since().is_some() || self.needs_round || self.needs_trial {
+                    self.write(now);
+                }
+                if self.is_in_step() && self.has_stale_stage() && now >= self.beside_retry.retry_at {
+                    self.rewrite_beside(&[], now);
+                }
+                self.audit_at().filter(|at| now >= *at).map(|_| self.audit(now))
+            }
+        };
+        self.publish();
+        job
+    }
+
+    /// When [`Self::step`] has work, even if nothing happens until then.
+    pub fn due_at(&self) -> Option<Instant> {
+        match self.state {
+            State::Unknown(_) => Some(self.recovery_at()),
+            State::Recovering(_) => None,
+            State::InStep | State::Auditing => {
+                let retry = self.has_stale_stage().then_some(self.beside_retry.retry_at);
+                let at_once = self.waiting_since().or(self.needs_trial.then_some(self.job.1));
+                [at_once, retry, self.audit_at(), self.schedule.pending_look()].into_iter().flatten().min()
+            }
+        }
     }
 
     pub fn is_up_to_date(&self) -> bool {
-        self.pending.is_empty() && self.reconcile.is_none()
+        self.is_in_step() && self.waiting_since().is_none() && !self.has_stale_stage()
     }
 
-    /// Whether nothing is outstanding, not even a look for drift that came too soon after the last.
-    pub fn is_settled(&self) -> bool {
-        self.is_up_to_date() && !self.owes_a_look
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        self.notices.extend(self.beside.iter().flat_map(|it| it.stage.lock().take_notices()));
+        std::mem::take(&mut self.notices)
     }
 
-    pub fn account(&mut self, port: &ServicePort) -> Account {
-        self.dataplane.account(port)
-    }
-
-    pub fn stop(&mut self) {
-        self.dataplane.stop();
-    }
-
-    pub fn stand_by(&mut self) {
-        self.trigger_times.clear();
-    }
-
-    pub fn enqueue(&mut self, model: &Model, changes: Vec<Change>) {
-        let host = model.host(self.family);
-        let is_news = !changes.is_empty() || self.host.as_ref() != Some(&host);
-        if self.host.as_ref().is_some_and(|known| *known != host) {
-            self.reconcile = self.reconcile.filter(|reason| *reason != Reason::Suspicion).or(Some(Reason::HostChanged));
+    pub fn stop(&mut self, now: Instant) {
+        let changes = Vec::from_iter(self.beside.iter().flat_map(|it| it.stage.lock().stop()));
+        if !changes.is_empty() {
+            let changes = self.table.write().apply(changes);
+            self.each_beside(now, |stage, table| stage.prepare(table, &changes).and(stage.write(table, &changes)));
         }
-        self.host = Some(host);
-        // Until the first success everything is new, also what changed while standing by.
-        for change in changes.into_iter().filter(|_| self.reconcile != Some(Reason::Start)) {
-            match self.pending.entry(change.id.clone()) {
-                Entry::Vacant(entry) => drop(entry.insert(change)),
-                Entry::Occupied(entry) if entry.get().old.is_none() && change.new.is_none() => drop(entry.remove()),
-                Entry::Occupied(entry) => entry.into_mut().new = change.new,
+    }
+
+    fn is_in_step(&self) -> bool {
+        matches!(self.state, State::InStep | State::Auditing)
+    }
+
+    fn has_stale_stage(&self) -> bool {
+        self.beside.iter().any(|it| it.stale.is_some())
+    }
+
+    fn waiting_since(&self) -> Option<Instant> {
+        self.queue.oldest().into_iter().chain(self.next_host.as_ref().map(|(_, since)| *since)).min()
+    }
+
+    fn recovery_at(&self) -> Instant {
+        self.rules_retry.retry_at.max(self.schedule.repair_at())
+    }
+
+    fn audit_at(&self) -> Option<Instant> {
+        Some(self.schedule.audit_at(self.drift).filter(|_| self.state == State::InStep)?.max(self.rules_retry.retry_at))
+    }
+
+    fn publish(&mut self) {
+        let is_repairing = self.state == State::Auditing && self.progress.is_repairing;
+        if self.is_in_step() && !self.has_stale_stage() && self.rules_retry.failures == 0 && !is_repairing {
+            self.progress.caught_up(self.waiting_since());
+        }
+    }
+
+    fn look(&mut self, now: Instant) {
+        let Some(look) = self.schedule.take_look(now) else { return };
+        let (table, thorough) = (self.table.read(), look == Look::Thorough);
+        self.drift = self.drift.max(self.rules.look(&table, thorough));
+        for Beside { stage, stale } in &mut self.beside {
+            match stage.lock().look(&table, thorough) {
+                Drift::None => {}
+                Drift::Pending => self.needs_round = true,
+                Drift::Suspected | Drift::Damaged => *stale = stale.or(Some(Cause::Damage)),
             }
         }
-        if is_news {
-            self.queued();
-        }
+        self.needs_trial |= thorough && table.refused_ports().next().is_some();
     }
 
-    /// Does whatever is due, and returns whether that included a sync.
-    pub fn step(&mut self, model: &Model, notices: &mut Vec<Notice>) -> bool {
-        let thorough = self.last_thorough_check.elapsed() >= self.shared.sync_period;
-        if thorough {
-            self.last_thorough_check = Instant::now();
-            self.held_ports.iter_mut().for_each(HeldPorts::retry);
-            self.health_checks.retry(notices);
+    /// Moves changes from the queue into the table, and has the stages beside the rules prepare for them.
+    fn enter(&mut self, budget: usize, now: Instant) -> (Vec<Change>, Result<(), Error>) {
+        self.progress.behind(self.waiting_since().unwrap_or(now));
+        let mut changes = self.queue.take(&self.table.read(), budget);
+        self.progress.planned(&changes);
+        self.shortfalls.report(&changes, &mut self.notices);
+        if changes.iter().any(|change| self.table.read().is_refused(&change.id)) {
+            // In the next round, when the table has the change.
+            self.needs_trial = true;
+        } else if self.is_in_step() && self.queue.oldest().is_none() && std::mem::take(&mut self.needs_trial) {
+            changes.extend(self.readmit());
         }
-        let may_repair = self.until_next_repair().is_zero();
-        let may_look =
-            self.reconcile.is_none() && (thorough || (may_repair && self.last_check.elapsed() >= DRIFT_PAUSE));
-        self.owes_a_look = !may_look;
-        if may_look {
-            self.last_check = Instant::now();
-            self.reconcile = self.dataplane.needs_reconcile(thorough).then_some(Reason::Suspicion);
+        self.needs_round = false;
+
+        let mut table = self.table.write();
+        if let Some((host, _)) = self.next_host.take() {
+            table.host = host.into();
         }
-        let is_due = (self.reconcile.is_some() || !self.pending.is_empty()) && Instant::now() >= self.retry_at;
-        if is_due {
-            self.sync(model, notices);
-        }
-        if self.reconcile.is_none() {
-            self.trigger_times.clear();
-            if self.local_addresses != model.local_addresses() {
-                self.follow_addresses(model, notices);
+        let admitted = Vec::from_iter(self.beside.iter().map(|it| it.stage.lock().admit(&mut table, &mut changes)));
+        let changes = table.apply(changes);
+        drop(table);
+        self.each_beside(now, |stage, table| stage.prepare(table, &changes));
+        (changes, admitted.into_iter().collect())
+    }
+
+    fn write(&mut self, now: Instant) {
+        let (changes, admitted) = self.enter(self.rules.largest_write(), now);
+        let round = self.progress.begin(Round::Partial);
+        match admitted.and_then(|()| self.rules.write(&self.table.read(), &changes)) {
+            Ok(()) => {
+                self.each_beside(now, |stage, table| stage.write(table, &changes));
+                self.progress.synced(round, changes.len());
+            }
+            Err(error) => {
+                self.progress.ended(round);
+                self.fail(Cause::Failure, &error, Round::Partial, now);
             }
         }
-        notices.extend(self.dataplane.take_notices());
-        is_due
     }
 
-    fn sync(&mut self, model: &Model, notices: &mut Vec<Notice>) {
-        let (started, family, metrics) = (Instant::now(), self.family, self.shared.metrics.clone());
-        let mut changes: Vec<Change> = std::mem::take(&mut self.pending).into_values().collect();
-        // Before its rules go, or the socket that holds a port would swallow datagrams that should be refused.
-        self.held_ports.iter_mut().for_each(|held| held.release_old(&changes));
-        let (result, histogram) = match self.reconcile {
-            Some(reason) => (self.read_back(model, reason, &changes), &metrics.full_sync_duration),
-            None => (self.dataplane.update(&changes), &metrics.partial_sync_duration),
+    fn recover(&mut self, mut cause: Cause, now: Instant) -> Option<Job> {
+        if cause == Cause::Failure && self.drift.max(self.rules.look(&self.table.read(), false)) >= Drift::Suspected {
+            cause = Cause::Damage;
+        }
+        if let (_, Err(error)) = self.enter(usize::MAX, now) {
+            self.fail(cause, &error, Round::Full, now);
+            return None;
+        }
+        self.state = State::Recovering(cause);
+        Some(self.read_back(Purpose::Recovery, now))
+    }
+
+    fn audit(&mut self, now: Instant) -> Job {
+        self.progress.is_repairing = self.drift == Drift::Damaged;
+        if self.progress.is_repairing {
+            self.progress.behind(now);
+        }
+        self.state = State::Auditing;
+        self.read_back(Purpose::Audit, now)
+    }
+
+    fn read_back(&mut self, purpose: Purpose, now: Instant) -> Job {
+        (self.job, self.drift) = ((self.job.0 + 1, now), Drift::None);
+        Job { number: self.job.0, work: self.rules.read_back(&self.table.read(), purpose) }
+    }
+
+    pub fn read_back_ended(&mut self, number: u64, findings: Result<Findings, Error>, now: Instant) {
+        let cause = match self.state {
+            State::Recovering(cause) if number == self.job.0 => cause,
+            State::Auditing if number == self.job.0 => Cause::Damage,
+            // A write has failed since it began.
+            _ => return,
         };
-        for histogram in [histogram, &metrics.sync_duration] {
-            histogram.get_or_create(&metrics::of(family)).observe(started.elapsed().as_secs_f64());
-        }
-        if let Err(error) = result {
-            self.pending = changes.into_iter().map(|change| (change.id.clone(), change)).collect();
-            return self.failed(&error, model);
-        }
-
-        debug!(%family, changes = changes.len(), read_back = ?self.reconcile, took = ?started.elapsed(), "synced");
-        if self.reconcile == Some(Reason::Start) {
-            changes =
-                model.ports(family).map(|it| Change { id: it.id.clone(), old: None, new: Some(it.clone()) }).collect();
-            info!(%family, service_ports = changes.len(), took = ?started.elapsed(), "the rules are in place");
-        } else if self.failures > 0 {
-            info!(%family, "the rules are up to date again");
-        }
-        if self.reconcile.take().is_some() {
-            self.follow_addresses(model, notices);
-        }
-        self.succeeded(&changes, notices);
-    }
-
-    fn read_back(&mut self, model: &Model, reason: Reason, changes: &[Change]) -> Result<(), Error> {
-        let is_repair = match reason {
-            Reason::Start | Reason::HostChanged => false,
-            Reason::Suspicion if changes.is_empty() => true,
-            // With the changes in, whatever is still to write is another program's doing.
-            Reason::Suspicion if self.failures == 0 => {
-                self.dataplane.update(changes).is_ok() || self.dataplane.needs_reconcile(false)
+        let took = now - self.job.1;
+        self.schedule.read_back(now, if self.table.read().keys().len() < SMALL_TABLE { Duration::ZERO } else { took });
+        self.progress.read_back(took);
+        match findings {
+            Ok(findings) => self.repair(cause, findings, took, now),
+            // Rules that cannot be read can often still be written.
+            Err(error) if self.state == State::Auditing && !error.needs_quiet() => {
+                (self.state, self.drift) = (State::InStep, Drift::Damaged);
+                self.progress.failed(
+                    "cannot read the rules back",
+                    &error,
+                    Round::Full,
+                    self.rules_retry.failed(now),
+                    now,
+                );
             }
-            // A write fails when what it builds on has been removed.
-            Reason::Suspicion | Reason::Failure => self.dataplane.needs_reconcile(false),
-        };
-        let ports: Vec<_> = model.ports(self.family).cloned().collect();
-        self.dataplane.set_local_addresses(model.local_addresses());
-        let reconciled = self.dataplane.reconcile(&model.host(self.family), &ports)?;
-        if is_repair && reconciled.wrote {
-            let in_a_row = self.last_repair.elapsed() < self.shared.sync_period.saturating_mul(2);
-            self.repairs = if in_a_row { self.repairs.saturating_add(1) } else { 1 };
-            self.last_repair = Instant::now();
-            self.shared.metrics.repairs.get_or_create(&metrics::of(self.family)).inc();
-            warn!(family = %self.family, in_a_row = self.repairs, "another program changed the rules; repaired");
+            Err(error) => self.fail(cause, &error, Round::Full, now),
         }
-        Ok(())
+        self.publish();
     }
 
-    fn failed(&mut self, error: &Error, model: &Model) {
-        let was_partial = self.reconcile.is_none();
-        self.reconcile = self.reconcile.or(Some(Reason::Failure));
-        self.failures = self.failures.saturating_add(1);
-        let delay = self.back_off(self.failures).max(self.until_next_repair());
-        self.retry_at = Instant::now() + delay;
+    fn repair(&mut self, cause: Cause, findings: Findings, read_for: Duration, now: Instant) {
+        let round = self.progress.begin(Round::Full).after(read_for);
+        let result = self.rules.repair(&self.table.read(), findings);
+        let repair = match result {
+            Ok(repair) => repair,
+            Err(error) => {
+                self.progress.ended(round);
+                if self.refuse_culprits(&error, now) {
+                    self.state = State::Unknown(cause);
+                } else {
+                    self.fail(cause, &error, Round::Full, now);
+                }
+                return;
+            }
+        };
+        let was_audit = std::mem::replace(&mut self.state, State::InStep) == State::Auditing;
+        self.rules_retry.succeeded(now);
+        if cause == Cause::Damage && repair.wrote {
+            self.progress.repaired(self.schedule.repaired(now));
+        }
+        if repair.wrote || !was_audit {
+            self.beside.iter_mut().for_each(|it| it.stale = Some(Cause::Failure));
+            self.rewrite_beside(&repair.departed, now);
+            self.progress.synced(round, self.table.read().ports().count());
+        }
+    }
+
+    fn fail(&mut self, cause: Cause, error: &Error, round: Round, now: Instant) {
+        self.state = State::Unknown(cause);
+        let pause = self.rules_retry.failed(now);
+        let is_needed = self.table.read().keys().len() > 0 || self.waiting_since().is_some();
         // Many nodes of IPv4 clusters have IPv6 switched on, and no means to translate it.
-        if self.family == Family::V6
-            && self.reconcile == Some(Reason::Start)
-            && model.ports(self.family).next().is_none()
-        {
-            if self.failures == 1 {
-                warn!(error = error.to_string(), "cannot write IPv6 rules; no Service needs them yet");
+        if self.family == Family::V6 && cause == Cause::Start && !is_needed {
+            self.progress.excused(error, self.rules_retry.failures == 1);
+        } else {
+            self.progress.failed("cannot write the rules; the old ones keep serving", error, round, pause, now);
+        }
+    }
+
+    fn rewrite_beside(&mut self, departed: &[FrontendKey], now: Instant) {
+        let (table, mut failure, mut was_damaged) = (self.table.read(), None, false);
+        for Beside { stage, stale } in self.beside.iter_mut().filter(|it| it.stale.is_some()) {
+            match stage.lock().rewrite(&table, departed) {
+                Ok(()) => was_damaged |= stale.take() == Some(Cause::Damage),
+                Err(error) => failure = Some(error),
             }
-            return self.shared.health.synced(self.family);
         }
-        self.failure = Some(error.to_string());
-        self.shared.metrics.sync_failed(self.family, was_partial);
-        self.shared.health.change_is_waiting(self.family);
-        error!(family = %self.family, error = error.to_string(), retry_in = ?delay, "cannot write the rules; the old ones keep serving");
-    }
-
-    fn succeeded(&mut self, changes: &[Change], notices: &mut Vec<Notice>) {
-        (self.failures, self.failure, self.last_sync) = (0, None, Some(Timestamp::now()));
-        self.shared.health.synced(self.family);
-        // A port number may pass between a NodePort and a health check, either way, so holding comes last.
-        self.health_checks.follow(changes, notices);
-        self.held_ports.iter_mut().for_each(|held| held.hold_new(changes, notices));
-
-        let (metrics, labels, now) = (&self.shared.metrics, metrics::of(self.family), Timestamp::now());
-        metrics.last_sync.get_or_create(&labels).set(now.as_duration().as_secs_f64());
-        let growth = |counts: &dyn Fn(&ServicePort) -> bool| {
-            let count = |port: &Option<Arc<ServicePort>>| i64::from(port.as_deref().is_some_and(counts));
-            changes.iter().map(|change| count(&change.new) - count(&change.old)).sum()
-        };
-        metrics.service_ports.get_or_create(&labels).inc_by(growth(&|_| true));
-        for (policy, is_internal) in [("internal", true), ("external", false)] {
-            let gauge = metrics.no_local_endpoints.get_or_create(&[labels[0], ("traffic_policy", policy)]);
-            gauge.inc_by(growth(&|port| port.drops(is_internal)));
+        drop(table);
+        if was_damaged {
+            self.progress.repaired(self.schedule.repaired(now));
         }
-        for (_, time) in self.trigger_times.drain() {
-            metrics
-                .programming_duration
-                .get_or_create(&labels)
-                .observe(now.duration_since(time).as_secs_f64().max(0.0));
+        match failure {
+            Some(error) => self.fail_beside(&error, now),
+            None => self.beside_retry.succeeded(now),
         }
     }
 
-    fn queued(&self) {
-        self.shared.health.change_is_waiting(self.family);
-        let now = Timestamp::now().as_duration().as_secs_f64();
-        self.shared.metrics.last_queued.get_or_create(&metrics::of(self.family)).set(now);
+    /// A stage that fails holds up neither the rules nor another stage.
+    fn each_beside(&mut self, now: Instant, work: impl Fn(&mut dyn Stage, &Table) -> Result<(), Error>) {
+        let (table, mut failure) = (self.table.read(), None);
+        for Beside { stage, stale } in &mut self.beside {
+            if let Err(error) = work(&mut *stage.lock(), &table)
+                && stale.replace(Cause::Failure).is_none()
+            {
+                failure = Some(error);
+            }
+        }
+        drop(table);
+        failure.iter().for_each(|error| self.fail_beside(error, now));
     }
 
-    fn follow_addresses(&mut self, model: &Model, notices: &mut Vec<Notice>) {
-        self.local_addresses = model.local_addresses().to_vec();
-        self.dataplane.set_local_addresses(&self.local_addresses);
-        self.shared.sweeper.set_local_addresses(&model.host(self.family), &self.local_addresses);
-        self.health_checks.set_addresses(model.health_check_addresses(self.family), notices);
+    fn fail_beside(&mut self, error: &Error, now: Instant) {
+        let pause = self.beside_retry.failed(now);
+        self.progress.failed("cannot write a shortcut; the rules serve in its place", error, Round::Full, pause, now);
     }
 
-    fn until_next_repair(&self) -> Duration {
-        self.back_off(self.repairs.saturating_sub(FREE_REPAIRS)).saturating_sub(self.last_repair.elapsed())
+    /// Leaves out the ports that the kernel refuses, so that they do not stall the rest. Returns whether there were any.
+    fn refuse_culprits(&mut self, error: &Error, now: Instant) -> bool {
+        let mut ports = Vec::from_iter(self.table.read().ports().cloned());
+        let (count, culprits) = (ports.len(), self.rules.culprits(&self.table.read(), &ports));
+        ports.retain(|port| culprits.contains(&port.id));
+        // If nothing is accepted, the fault is the node's and must show in its health.
+        if ports.is_empty() || ports.len() == count {
+            return false;
+        }
+        let changes = Vec::from_iter(ports.iter().map(|port| self.table.write().refuse(port, error.to_string())));
+        for Change { id, .. } in &changes {
+            let message = format!("{id} ({}) is left out, because the kernel refuses its rules: {error}", self.family);
+            self.notices.push(Notice::about_service(&id.service, "RefusedByKernel", message));
+        }
+        self.each_beside(now, |stage, table| stage.prepare(table, &changes));
+        true
     }
 
-    /// Doubles with each attempt, up to the sync period.
-    fn back_off(&self, attempts: u32) -> Duration {
-        FIRST_RETRY.saturating_mul((1 << attempts.min(20)) - 1).min(self.shared.sync_period)
+    /// The changes that bring back those refused ports which the kernel now takes.
+    fn readmit(&mut self) -> Vec<Change> {
+        let ports = Vec::from_iter(self.table.read().refused_ports().cloned());
+        let culprits = self.rules.culprits(&self.table.read(), &ports);
+        let accepted = ports.iter().filter(|port| !culprits.contains(&port.id));
+        accepted.filter_map(|port| self.table.write().readmit(&port.id)).collect()
     }
 }

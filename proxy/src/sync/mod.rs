@@ -1,38 +1,45 @@
-//! The one loop: take in updates, plan, apply, retry, repair.
+//! The one loop: take in updates, plan, and write. Whatever reads the kernel runs beside it.
 //!
-//! It runs on a thread of its own. Updates that arrive during a write wait in the channel and are applied together.
+//! It has a thread of its own. Updates that arrive during a write wait in the inbox and are applied together.
 
-mod alarm;
+mod commits;
+mod features;
 mod lane;
-mod queries;
+mod progress;
+mod queue;
+mod schedule;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tokio::runtime::{Builder, Runtime};
+use model::{Change, Kind, Model, Notice, Update};
+use parking_lot::RwLock;
 use tokio::sync::{mpsc, watch};
 
-use self::alarm::Alarm;
-pub use self::lane::{Lane, Shared};
-pub use self::queries::{Inspector, Query};
+use self::commits::Commits;
+use self::lane::Job;
+pub use self::lane::Lane;
+pub use self::progress::Progress;
+use crate::events::Reporter;
+use crate::health::Health;
+use crate::inbox::Inbox;
 use crate::metrics::Metrics;
-use crate::model::{Kind, Model, Update};
-use crate::serve::events::Reporter;
-use crate::serve::health::Health;
+use crate::stages::{Error, Findings};
 
-/// Bounds one round, so that a source that never pauses cannot keep changes from the kernel.
-const MAX_MESSAGES_PER_ROUND: usize = 4096;
+/// The index of a lane, the number of its read-back, and what that found.
+type Ended = (usize, u64, Result<Findings, Error>);
 
 pub struct SyncLoop {
-    pub model: Model,
+    pub model: Arc<RwLock<Model>>,
     pub lanes: Vec<Lane>,
-    pub updates: mpsc::Receiver<Vec<Update>>,
-    pub queries: mpsc::Receiver<Query>,
+    pub inbox: Inbox,
     pub role: watch::Receiver<Role>,
     /// Readable when a program commits to nftables.
-    pub bell: Option<OwnedFd>,
+    pub commits: Option<OwnedFd>,
     pub reporter: Reporter,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -51,85 +58,125 @@ pub enum Role {
 impl SyncLoop {
     pub fn run(mut self) {
         // With a runtime of its own, a tick or a commit wakes this thread alone.
-        let runtime = Builder::new_current_thread().enable_all().build().expect("the runtime starts");
-        let mut alarm = runtime.block_on(async { Alarm::new(self.bell.take()) });
-        let started = Timestamp::now();
-        let mut not_before = Instant::now();
-        let mut reported_all = false;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the runtime starts");
+        let mut commits = runtime.block_on(async { Commits::new(self.commits.take()) });
+        let (finished, mut read_backs) = mpsc::unbounded_channel::<Ended>();
+        let (started, mut not_before, mut has_begun) = (Timestamp::now(), Instant::now(), false);
         loop {
-            self.receive(&runtime, &mut alarm, started);
+            let due = self.lanes.iter().filter_map(Lane::due_at).chain(self.inbox.oldest_unplanned()).min();
+            let until_due = due.filter(|_| has_begun).map(|at| at.max(not_before) - Instant::now());
+            let (mut updates, mut ended) = (Vec::new(), Vec::new());
+            runtime.block_on(async {
+                tokio::select! {
+                    biased;
+                    Ok(()) = self.role.changed() => {}
+                    Some(read_back) = read_backs.recv() => ended.push(read_back),
+                    Some(received) = self.inbox.receive() => updates = received,
+                    () = commits.next(until_due.unwrap_or(Duration::MAX).min(self.sync_period)) => {}
+                }
+            });
             let role = *self.role.borrow_and_update();
             if role == Role::Stopping {
-                return self.lanes.iter_mut().for_each(Lane::stop);
+                return self.lanes.iter_mut().for_each(|lane| lane.stop(Instant::now()));
             }
-            if !self.model.is_complete() || Instant::now() < not_before {
-                continue;
-            }
-            let mut delta = self.model.settle();
-            self.metrics.skipped_updates.inc_by(delta.skipped);
-            self.health.set_eligible(self.model.is_node_eligible());
-            if role == Role::StandingBy {
-                self.health.listed();
-                self.lanes.iter_mut().for_each(Lane::stand_by);
-                continue;
-            }
-            if !std::mem::replace(&mut reported_all, true) {
-                delta.notices = self.model.notices().cloned().collect();
+            self.take_in(updates, Some(started).filter(|_| role == Role::Writing));
+            let rounds = self.rounds();
+            for (lane, number, findings) in ended {
+                self.lanes[lane].read_back_ended(number, findings, Instant::now());
             }
 
-            for lane in &mut self.lanes {
-                lane.enqueue(&self.model, std::mem::take(&mut delta.changes[lane.family]));
+            if role == Role::StandingBy || !self.model.read().is_complete() {
+                self.stand_by();
+            } else if Instant::now() >= not_before {
+                self.plan(std::mem::replace(&mut has_begun, true));
+                self.step(&finished);
             }
-            let wrote =
-                self.lanes.iter_mut().fold(false, |wrote, lane| lane.step(&self.model, &mut delta.notices) | wrote);
-            if self.lanes.iter().all(Lane::is_up_to_date) {
-                self.metrics.pending_service_changes.set(0);
-                self.metrics.pending_endpoint_changes.set(0);
-            }
-            if wrote || !self.lanes.iter().all(Lane::is_settled) {
-                alarm.stay_alert();
-            }
-            if wrote {
+            if self.rounds() > rounds {
                 not_before = Instant::now() + self.min_sync_period;
-            }
-            for notice in &delta.notices {
-                let uid = self.model.service_uid(&notice.object).filter(|_| notice.kind == Kind::Service);
-                self.reporter.report(notice, uid.unwrap_or_default());
             }
         }
     }
 
-    /// Waits for updates or the alarm, and then takes all that have gathered.
-    fn receive(&mut self, runtime: &Runtime, alarm: &mut Alarm, started: Timestamp) {
-        let at_most = if self.min_sync_period.is_zero() { self.sync_period } else { self.min_sync_period };
-        let mut messages = Vec::new();
-        runtime.block_on(async {
-            tokio::select! {
-                1.. = self.updates.recv_many(&mut messages, MAX_MESSAGES_PER_ROUND) => {}
-                Some(query) = self.queries.recv() => query(&self.model, &mut self.lanes),
-                Ok(()) = self.role.changed() => {}
-                () = alarm.ring(at_most) => {}
-            }
-        });
+    fn rounds(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.progress.rounds).sum()
+    }
+
+    /// Changes that happened after `timed_from` count towards the metric of programming time.
+    fn take_in(&mut self, messages: Vec<Vec<Update>>, timed_from: Option<Timestamp>) {
+        let metrics = &self.metrics;
         for update in messages.into_iter().flatten() {
             if let Update::Object(object) = &update {
                 match object.kind {
-                    Kind::Service => {
-                        _ = (self.metrics.service_changes.inc(), self.metrics.pending_service_changes.inc())
-                    }
-                    Kind::EndpointSlice => {
-                        _ = (self.metrics.endpoint_changes.inc(), self.metrics.pending_endpoint_changes.inc())
-                    }
+                    Kind::Service => _ = (metrics.service_changes.inc(), metrics.pending_service_changes.inc()),
+                    Kind::EndpointSlice => _ = (metrics.endpoint_changes.inc(), metrics.pending_endpoint_changes.inc()),
                     Kind::Node | Kind::ServiceCidr => {}
                 }
-                if let Some((family, time)) = object.triggered.filter(|(_, time)| *time >= started) {
-                    self.lanes
-                        .iter_mut()
-                        .filter(|lane| lane.family == family)
-                        .for_each(|lane| lane.triggered(&object.name, time));
+                if let Some((family, time)) = object.triggered
+                    && let Ok(time) = Timestamp::try_from(time)
+                    && timed_from.is_some_and(|from| time >= from)
+                    && let Some(lane) = self.lanes.iter_mut().find(|lane| lane.family == family)
+                {
+                    lane.progress.triggered(&object.name, time);
                 }
             }
-            self.model.apply(update);
+            self.model.write().apply(update);
+        }
+    }
+
+    /// No rules are due yet, so nothing counts as waiting.
+    fn stand_by(&mut self) {
+        let mut model = self.model.write();
+        if model.is_complete() {
+            self.metrics.skipped_updates.inc_by(model.settle().skipped);
+            self.health.listed(model.is_node_eligible());
+        }
+        self.inbox.planned();
+    }
+
+    /// Hands the lanes what the updates amount to. At first that is everything, also what came while standing by.
+    fn plan(&mut self, has_begun: bool) {
+        let mut delta = self.model.write().settle();
+        let (model, received) = (self.model.read(), self.inbox.oldest_unplanned().unwrap_or_else(Instant::now));
+        self.metrics.skipped_updates.inc_by(delta.skipped);
+        self.health.listed(model.is_node_eligible());
+        for lane in &mut self.lanes {
+            let mut changes = std::mem::take(&mut delta.changes[lane.family]);
+            if !has_begun {
+                changes.clear();
+                changes.extend(model.ports(lane.family).cloned().map(Change::addition));
+            }
+            lane.enqueue(model.host(lane.family), changes, received);
+        }
+        self.inbox.planned();
+        let notices = if has_begun { delta.notices } else { model.notices().cloned().collect() };
+        drop(model);
+        self.report(&notices);
+    }
+
+    fn step(&mut self, finished: &mpsc::UnboundedSender<Ended>) {
+        let mut notices = Vec::new();
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            if let Some(Job { number, work }) = lane.step(Instant::now()) {
+                let sender = finished.clone();
+                let thread = std::thread::Builder::new().name("read-back".into());
+                if let Err(error) = thread.spawn(move || drop(sender.send((index, number, work())))) {
+                    _ = finished.send((index, number, Err(Error::Thread(error))));
+                }
+            }
+            notices.extend(lane.take_notices());
+        }
+        if self.lanes.iter().all(Lane::is_up_to_date) {
+            self.metrics.pending_service_changes.set(0);
+            self.metrics.pending_endpoint_changes.set(0);
+        }
+        self.report(&notices);
+    }
+
+    fn report(&self, notices: &[Notice]) {
+        let model = self.model.read();
+        for notice in notices {
+            let uid = model.service_uid(&notice.object).filter(|_| notice.kind == Kind::Service);
+            self.reporter.report(notice, uid.unwrap_or_default());
         }
     }
 }

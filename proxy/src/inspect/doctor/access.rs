@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::Finding;
 use crate::config::{Config, Source};
 use crate::metrics::Metrics;
-use crate::model::Kind;
-use crate::source::client;
+use crate::source::{api, client};
+use model::Kind;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const REACH: &str =
@@ -30,7 +30,7 @@ pub async fn check(config: &Config) -> Vec<Finding> {
         };
     let reads = Kind::ALL
         .into_iter()
-        .flat_map(|kind| ["list", "watch"].map(|verb| (verb, kind.resource(), kind != Kind::ServiceCidr)));
+        .flat_map(|kind| ["list", "watch"].map(|verb| (verb, api::resource(kind), kind != Kind::ServiceCidr)));
     let (mut needed, mut useful) = (Vec::new(), Vec::new());
     for (verb, (group, resource), is_needed) in reads.chain([("create", ("events.k8s.io", "events"), false)]) {
         match is_allowed(&client, json!({"verb": verb, "group": group, "resource": resource})).await {

@@ -25,7 +25,7 @@ pub fn check(rules: &Rules, traffic: &Traffic, families: &[Journeys], excused: i
     let (mut blocks, mut cuts_pods_off) = (Vec::new(), false);
     for journeys in families {
         let mut pods_are_blocked = Vec::new();
-        for journey in journeys.all.iter().filter(|journey| journey.edge_door.is_none()) {
+        for journey in journeys.all.iter().filter(|journey| journey.edge_frontend.is_none()) {
             let found = Vec::from_iter(blocks_of(rules, journey).filter(|block| !excused(block.table)));
             if journey.kind == Kind::FromPods && journey.hook() == Hook::Forward {
                 pods_are_blocked.push(found.iter().any(|block| block.is_sure));
@@ -115,13 +115,13 @@ pub fn check_policies(rules: &Rules) -> Option<Finding> {
 
 /// `None` unless the edge path carries something.
 pub fn check_edge(rules: &Rules, families: &[Journeys]) -> Option<Finding> {
-    let mut taken = families.iter().flat_map(|it| &it.all).filter_map(|it| Some((it, it.edge_door?))).peekable();
+    let mut taken = families.iter().flat_map(|it| &it.all).filter_map(|it| Some((it, it.edge_frontend?))).peekable();
     taken.peek()?;
     let (mut drops, mut snats) = (Vec::new(), Vec::new());
-    for (journey, door) in taken {
+    for (journey, frontend) in taken {
         // Any client's, as a rule that keeps one out is lost too.
         let forwarded = Packet { source: None, ..journey.packet.clone() };
-        let (destination, port) = (Some(door.ip()), Some(door.port()));
+        let (destination, port) = (Some(frontend.ip()), Some(frontend.port()));
         let arriving = Packet { destination, port, is_translated: false, mark: None, ..forwarded.clone() };
         for (hook, packet) in [(Hook::Prerouting, &arriving), (Hook::Forward, &forwarded)] {
             for (table, base) in rules.at(packet.family, hook).filter(|(_, base)| !base.is_nat) {

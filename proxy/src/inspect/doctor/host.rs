@@ -2,9 +2,9 @@
 
 use super::Finding;
 use crate::config::Config;
-use crate::dataplane::nftables::Kernel;
-use crate::model::Family;
+use crate::stages::nftables::Kernel;
 use crate::{handover, node};
+use model::Family;
 
 /// Bursts fill what is left of the table.
 const CROWDED: f64 = 0.8;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use super::routes::{Router, Way};
 use super::rules::{Hook, Packet};
 use super::traffic::{Connection, Origin, Traffic};
-use crate::model::{Family, Protocol};
+use model::{Family, Protocol};
 
 /// Addresses for documentation, which no rule or route should single out.
 const STRANGERS: (Ipv4Addr, Ipv6Addr) =
@@ -26,7 +26,7 @@ pub struct Journey {
     pub kind: Kind,
     pub packet: Packet,
     /// The frontend, if the edge path takes the connection.
-    pub edge_door: Option<SocketAddr>,
+    pub edge_frontend: Option<SocketAddr>,
 }
 
 /// One family's traffic.
@@ -77,8 +77,8 @@ impl Journeys {
                 Origin::HealthCheck => (Kind::HealthCheck, &of_stranger),
             };
             let is_elsewhere = way.as_ref().is_some_and(|way| !way.is_local && !is_here(way));
-            let edge_door = connection.edge_door.filter(|_| is_elsewhere);
-            Journey { kind, packet: sent(client, connection, way.as_ref()), edge_door }
+            let edge_frontend = connection.edge_frontend.filter(|_| is_elsewhere);
+            Journey { kind, packet: sent(client, connection, way.as_ref()), edge_frontend }
         }));
 
         // The next hop towards another node's pods is the address behind which that node masquerades.
@@ -93,7 +93,7 @@ impl Journeys {
             if source.is_some() && (connection.is_masqueraded || connection.origin == Origin::Pod) {
                 let arrived = Connection { is_translated: false, is_masqueraded: false, ..*connection };
                 let packet = sent(&Packet { source, ..from(afar) }, &arrived, Some(way));
-                all.push(Journey { kind: Kind::FromOtherNodes, packet, edge_door: None });
+                all.push(Journey { kind: Kind::FromOtherNodes, packet, edge_frontend: None });
             }
         }
         Self { family, of_pod, of_stranger, all }
@@ -104,7 +104,7 @@ impl Journeys {
         self.all.extend([false, true].map(|is_for_node| {
             let packet =
                 Packet { protocol: Some(Protocol::Tcp), is_for_node, is_translated: true, ..self.of_pod.clone() };
-            Journey { kind: Kind::Any, packet, edge_door: None }
+            Journey { kind: Kind::Any, packet, edge_frontend: None }
         }));
     }
 }

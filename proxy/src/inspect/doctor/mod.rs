@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::status::Status;
 use super::{Report, Request, table};
 use crate::config::{Config, Mode};
-use crate::serve::admin;
+use crate::inspect::admin;
 
 /// A running agent's own mode and credentials count in place of these.
 pub const FLAGS: [&str; 8] = [

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use nix::sched::{CloneFlags, unshare};
 
 use super::Finding;
-use crate::agent::Builder;
+use crate::config::Variant;
 use crate::config::{Config, Mode};
-use crate::dataplane::iptables::Variant;
-use crate::dataplane::sweep::Sweeper;
+use crate::health::Health;
 use crate::metrics::Metrics;
-use crate::model::{Dialect, Family, Model, Update};
+use crate::stages::{Builder, Purpose, Stages};
 use crate::{documents, node};
+use model::{Change, Dialect, Family, Model, Update};
 
 /// Uses every kind of rule.
 const SAMPLE: &str = "
@@ -69,12 +69,16 @@ pub async fn check(config: &Config, chosen: Mode, is_running: bool) -> Vec<Findi
 fn trial(config: &Config) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let metrics = Arc::new(Metrics::new(config.mode));
-    let builder = runtime.block_on(Builder::new(config, Sweeper::start(metrics.clone())?, metrics, None))?;
+    let builder = runtime.block_on(Builder::new(config, metrics, None))?;
     let mut model = Model::new(config.settings.clone());
     documents::parse(SAMPLE, "")?.into_iter().for_each(|object| model.apply(Update::Object(object)));
     model.settle();
-    // The socket path has had its self-test. It serves every namespace, so it must not learn of the sample.
-    let ports = Vec::from_iter(model.ports(Family::V4).filter(|_| config.mode != Mode::Ebpf).cloned());
-    let mut dataplane = runtime.block_on(async { builder.dataplane(Family::V4) });
-    Ok(dataplane.reconcile(&model.host(Family::V4), &ports).map(drop)?)
+    let health = Arc::new(Health::new(config.sync_period));
+    let Stages { table, mut rules, beside } = runtime.block_on(async { builder.stages(Family::V4, health) });
+    // Only the rules are written. The socket path has had its self-test, and must not learn of the sample.
+    let (mut table, mut changes) = (table.write(), model.ports(Family::V4).cloned().map(Change::addition).collect());
+    beside.iter().try_for_each(|stage| stage.lock().admit(&mut table, &mut changes))?;
+    table.apply(changes);
+    let findings = rules.read_back(&table, Purpose::Recovery)()?;
+    Ok(rules.repair(&table, findings).map(drop)?)
 }

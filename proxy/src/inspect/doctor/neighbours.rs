@@ -6,12 +6,12 @@ use super::journeys::Journeys;
 use super::rules::Rules;
 use super::traffic::Traffic;
 use super::{Finding, balancers, firewall, marks, order};
+use crate::config::Variant;
 use crate::config::{Config, Mode};
-use crate::dataplane::iptables::Variant;
 use crate::inspect::Request;
-use crate::model::Family;
+use crate::inspect::admin;
 use crate::node;
-use crate::serve::admin;
+use model::Family;
 
 const MAX_NAMED: usize = 4;
 

@@ -6,14 +6,14 @@ use super::Finding;
 use super::journeys::Journeys;
 use super::neighbours::some_of;
 use super::rules::{Base, DNAT_PRIORITY, End, Hook, Packet, Rules, Table, Walk};
-use super::traffic::{Door, Traffic};
+use super::traffic::{Dialled, Traffic};
 use crate::config::Mode;
-use crate::model::Family;
+use model::Family;
 
 const CHECK: &str = "nat order";
 
 struct Capture<'a> {
-    door: &'a Door,
+    frontend: &'a Dialled,
     place: String,
     is_sure: bool,
 }
@@ -27,9 +27,9 @@ pub fn check(rules: &Rules, traffic: &Traffic, families: &[Journeys], mode: Mode
             for (table, base) in rules.at(*family, hook).filter(|(_, base)| base.is_nat && base.priority <= ours) {
                 // Of two chains with one priority the newer goes first, and the kernel does not say which that is.
                 let is_first = base.priority < ours || table.is_ours();
-                for door in traffic.doors.iter().filter(|door| family.holds(door.address.ip())) {
+                for frontend in traffic.frontends.iter().filter(|frontend| family.holds(frontend.address.ip())) {
                     captures.extend(clients.iter().filter_map(|client| {
-                        let capture = capture(table, base, door, client, local)?;
+                        let capture = capture(table, base, frontend, client, local)?;
                         Some(Capture { is_sure: capture.is_sure && is_first, ..capture })
                     }));
                 }
@@ -42,32 +42,38 @@ pub fn check(rules: &Rules, traffic: &Traffic, families: &[Journeys], mode: Mode
         return Finding::ok(CHECK, "no other program's nat rule gets a Service's packets first");
     }
     let places = some_of(captures.iter().map(|capture| capture.place.clone()));
-    let doors = some_of(captures.iter().map(|Capture { door, .. }| {
-        crate::inspect::table::plain(&format!("{} at {}/{}", door.service, door.address, door.protocol))
+    let frontends = some_of(captures.iter().map(|Capture { frontend, .. }| {
+        crate::inspect::table::plain(&format!("{} at {}/{}", frontend.service, frontend.address, frontend.protocol))
     }));
     let cure = match mode {
         Mode::Iptables => "narrow that rule, or move it behind the jump to FL-SERVICES or to a priority above -100",
         _ => "narrow that rule, or give its chain the priority dstnat or a later one",
     };
     match is_sure {
-        true => Finding::problem(CHECK, format!("a rule of {places} takes connections to {doors}"), cure),
-        false => Finding::warning(CHECK, format!("a rule of {places} may take connections to {doors}"), cure),
+        true => Finding::problem(CHECK, format!("a rule of {places} takes connections to {frontends}"), cure),
+        false => Finding::warning(CHECK, format!("a rule of {places} may take connections to {frontends}"), cure),
     }
 }
 
-fn capture<'a>(table: &Table, base: &Base, door: &'a Door, client: &Packet, local: &[IpAddr]) -> Option<Capture<'a>> {
+fn capture<'a>(
+    table: &Table,
+    base: &Base,
+    frontend: &'a Dialled,
+    client: &Packet,
+    local: &[IpAddr],
+) -> Option<Capture<'a>> {
     let packet = Packet {
-        protocol: Some(door.protocol),
-        destination: Some(door.address.ip()),
-        port: Some(door.address.port()),
-        is_for_node: local.contains(&door.address.ip()),
+        protocol: Some(frontend.protocol),
+        destination: Some(frontend.address.ip()),
+        port: Some(frontend.address.port()),
+        is_for_node: local.contains(&frontend.address.ip()),
         ..client.clone()
     };
     let walk = Walk::new(table, base, &packet);
     // In the chain that holds our jump, whatever ends the walk early keeps the packet from us.
     let is_kept = table.is_ours() && walk.can_be(End::Ours).is_none();
     let chain = walk.can_be(End::Translated).or(walk.can_be(End::Accepted).filter(|_| is_kept))?;
-    Some(Capture { door, place: table.title(chain), is_sure: is_kept || walk.must_be(End::Translated) })
+    Some(Capture { frontend, place: table.title(chain), is_sure: is_kept || walk.must_be(End::Translated) })
 }
 
 /// Read from the kernel, as the earlier of Fairlead's two chains acts only behind its gate.

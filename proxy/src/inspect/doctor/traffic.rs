@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Mode};
-use crate::dataplane::ebpf::Scope;
-use crate::model::{Class, Family, FrontendKind, Model, PodMatch, Protocol, Route, Routes, ServicePort};
+use crate::config::{Config, Mode, Scope};
 use crate::node;
-use crate::serve::View;
-use crate::sync::Lane;
+use crate::stages::edge;
+use crate::view::View;
+use model::{Class, Family, FrontendKind, Host, Model, PodMatch, Protocol, Route, ServicePort};
 
 /// Of each kind in each family. Every one costs a walk through the firewall.
 const MAX_CONNECTIONS: usize = 256;
@@ -19,16 +19,18 @@ const MAX_CONNECTIONS: usize = 256;
 pub struct Traffic {
     pub masquerade_mark: u32,
     pub pod_ranges: Vec<String>,
-    pub doors: Vec<Door>,
+    #[serde(rename = "doors")]
+    pub frontends: Vec<Dialled>,
     /// A sample.
     pub connections: Vec<Connection>,
 }
 
 /// A frontend at one address.
 #[derive(Serialize, Deserialize)]
-pub struct Door {
+pub struct Dialled {
     pub service: String,
     pub address: SocketAddr,
+    #[serde(with = "crate::inspect::protocol")]
     pub protocol: Protocol,
 }
 
@@ -43,24 +45,25 @@ pub enum Origin {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Connection {
     pub origin: Origin,
+    #[serde(with = "crate::inspect::protocol")]
     pub protocol: Protocol,
     pub destination: SocketAddr,
     /// The socket path leaves no trace of a translation in the packet.
     pub is_translated: bool,
     pub is_masqueraded: bool,
     /// The frontend, if the edge path takes it whenever the backend is on another node.
-    pub edge_door: Option<SocketAddr>,
+    #[serde(rename = "edge_door")]
+    pub edge_frontend: Option<SocketAddr>,
 }
 
 impl Traffic {
     /// All that is known without an agent.
     pub fn configured(config: &Config) -> Self {
         let model = Model::new(config.settings.clone());
-        Self::of(config, &model, &[])
+        Self::of(config, |family| (model.host(family).into(), Vec::new()))
     }
 
-    pub async fn gather(view: &View) -> Result<Self, String> {
-        let local = node::addresses::present().await.map_err(|error| error.to_string())?;
+    pub fn gather(view: &View) -> Self {
         let mut config = view.config.clone();
         // What the host withholds of the shortcuts, the tables carry.
         if node::in_user_namespace() {
@@ -68,38 +71,33 @@ impl Traffic {
         } else if view.metrics.withheld.get(&[("reason", "lockdown")]).is_some() {
             config.ebpf.scope = Scope::Node;
         }
-        view.inspector
-            .ask(move |model: &Model, lanes: &mut [Lane]| {
-                let mut traffic = Self::of(&config, model, &local);
-                if config.mode == Mode::Userspace {
-                    traffic.connections = lanes.iter_mut().flat_map(|lane| relayed(&config, model, lane)).collect();
-                }
-                traffic
-            })
-            .await
+        let host = |family| view.tables[family].read().host.clone();
+        Self::of(&config, |family| (host(family), view.ports(family)))
     }
 
-    fn of(config: &Config, model: &Model, local: &[IpAddr]) -> Self {
+    fn of(config: &Config, of_family: impl Fn(Family) -> (Arc<Host>, Vec<Arc<ServicePort>>)) -> Self {
         let masquerade_mark = 1 << config.settings.masquerade_bit;
-        let mut traffic = Self { masquerade_mark, pod_ranges: vec![], doors: vec![], connections: vec![] };
+        let mut traffic = Self { masquerade_mark, pod_ranges: vec![], frontends: vec![], connections: vec![] };
         for family in Family::ALL {
-            let host = model.host(family);
+            let (host, ports) = of_family(family);
             if let Some(PodMatch::Source(range)) = &host.pods {
                 traffic.pod_ranges.push(range.to_string());
             }
-            let serves = |it: &&IpAddr| family.holds(**it) && !it.is_loopback() && host.serves_node_ports_on(**it);
-            let node_addresses = Vec::from_iter(local.iter().filter(serves).copied());
-            for port in model.ports(family) {
+            let node_addresses = Vec::from_iter(host.node_port_addresses().filter(|it| !it.is_loopback()));
+            for port in &ports {
                 for key in port.frontends.iter().map(|frontend| frontend.key) {
                     let addresses = key.address.as_ref().map_or(&node_addresses[..], std::slice::from_ref);
-                    traffic.doors.extend(addresses.iter().map(|address| Door {
+                    traffic.frontends.extend(addresses.iter().map(|address| Dialled {
                         service: port.id.to_string(),
                         address: (*address, key.port).into(),
                         protocol: key.protocol,
                     }));
                 }
             }
-            let all = model.ports(family).flat_map(|port| connections(config, port, host.own_address));
+            // Under a relay, what the firewall sees arrives for its listeners.
+            let all = ports
+                .iter()
+                .flat_map(|it| connections(config, it.through_relay().as_ref().unwrap_or(it), host.own_address));
             traffic.connections.extend(sample(all));
         }
         traffic
@@ -110,36 +108,26 @@ impl Traffic {
     }
 }
 
-/// What arrives for the relay's listeners.
-fn relayed(config: &Config, model: &Model, lane: &mut Lane) -> Vec<Connection> {
-    let (family, own_address) = (lane.family, model.host(lane.family).own_address);
-    let stand_ins = model.ports(family).filter_map(|port| lane.account(port).stand_in);
-    sample(stand_ins.flat_map(|port| connections(config, &port, own_address)))
-}
-
 fn connections(config: &Config, port: &ServicePort, own_address: Option<IpAddr>) -> Vec<Connection> {
     let (protocol, mut found) = (port.id.protocol, Vec::new());
     for frontend in &port.frontends {
         let is_internal = frontend.kind == FrontendKind::ClusterIp;
         let (origin, class) = if is_internal { (Origin::Pod, Class::Pod) } else { (Origin::Outside, Class::Outside) };
-        let route @ Route::Forward { list, masquerade } = frontend.routes.of(class) else { continue };
+        let Route::Forward { list, masquerade } = frontend.routes.of(class) else { continue };
         let has_shortcut = config.mode == Mode::Ebpf && port.affinity_seconds.is_none();
         let is_at_socket =
             has_shortcut && is_internal && protocol == Protocol::Tcp && !masquerade && config.ebpf.scope == Scope::All;
         let takes = |udp| protocol == Protocol::Tcp || (udp && protocol == Protocol::Udp);
-        let is_at_edge = has_shortcut
-            && !is_internal
-            && masquerade
-            && frontend.routes == Routes::uniform(route)
-            && config.ebpf.edge.as_ref().is_some_and(|edge| takes(edge.udp));
-        let door = frontend.key.address.or(own_address).map(|address| SocketAddr::new(address, frontend.key.port));
-        found.extend(port.list(list).iter().map(|backend| Connection {
+        let is_at_edge =
+            edge::terms(port, frontend).is_ok() && config.ebpf.edge.as_ref().is_some_and(|edge| takes(edge.udp));
+        let dialled = frontend.key.address.or(own_address).map(|address| SocketAddr::new(address, frontend.key.port));
+        found.extend(port.pool.sorted(list).map(|backend| Connection {
             origin,
             protocol,
-            destination: *backend,
+            destination: backend,
             is_translated: !is_at_socket,
             is_masqueraded: masquerade,
-            edge_door: door.filter(|_| is_at_edge),
+            edge_frontend: dialled.filter(|_| is_at_edge),
         }));
     }
     found.extend(port.health_check.zip(own_address).map(|(check, address)| Connection {
@@ -148,7 +136,7 @@ fn connections(config: &Config, port: &ServicePort, own_address: Option<IpAddr>)
         destination: (address, check.port).into(),
         is_translated: false,
         is_masqueraded: false,
-        edge_door: None,
+        edge_frontend: None,
     }));
     found
 }

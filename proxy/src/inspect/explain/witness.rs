@@ -6,9 +6,9 @@ use conntrack::{Filter, Table};
 
 use super::Match;
 use super::report::{Flow, Kernel};
-use crate::dataplane::survey::{self, Surveyor};
 use crate::inspect::table;
-use crate::model::Family;
+use crate::stages::survey::{self, Surveyor};
+use model::Family;
 
 const MAX_FLOWS_SHOWN: usize = 10;
 
@@ -18,21 +18,21 @@ pub async fn add_kernel(surveyor: Surveyor, matches: &mut [Match]) -> Result<(),
     {
         let family = Family::of(same_family[0].port.cluster_ip);
         let survey = surveyor.survey(family).await.map_err(|error| error.to_string())?.unwrap_or_default();
-        for Match { port, frontend, account, finding } in same_family {
-            let programmed = account.stand_in.as_ref().unwrap_or(port);
-            let planned =
-                programmed.frontends.iter().find(|it| it.key == frontend.key).map(|it| programmed.backends_of(it));
+        for Match { port, frontend, status, finding } in same_family {
+            let steered = port.through_relay();
+            let programmed = steered.as_ref().unwrap_or(port);
+            let planned = programmed.frontend(&frontend.key).map(|it| programmed.backends_of(it));
             let found = survey.get(&frontend.key).map(|counts| survey::backends(counts));
             // With affinity, the frontends of a port share one record of its backends.
-            let is_shared = |backend| port.affinity_seconds.is_some() && programmed.keeps(backend);
+            let is_shared = |backend| programmed.affinity_seconds.is_some() && programmed.keeps(backend);
             let agrees = planned.as_ref().zip(found.as_ref()).is_some_and(|(planned, found)| {
                 planned.iter().all(|it| found.binary_search(it).is_ok())
                     && found.iter().all(|it| planned.binary_search(it).is_ok() || is_shared(*it))
             });
-            finding.kernel = Kernel { agrees: agrees && !account.map_differs, backends: found };
-            let before_rules = account.shortcuts.iter().filter(|(key, _)| *key == frontend.key);
+            finding.kernel = Kernel { agrees: agrees && !status.map_differs, backends: found };
+            let before_rules = status.shortcuts.iter().filter(|(key, _)| *key == frontend.key);
             finding.paths = before_rules.map(|(_, path)| path.clone()).chain([surveyor.name()]).collect();
-            let listeners = planned.filter(|it| account.stand_in.is_some() && !it.is_empty());
+            let listeners = planned.filter(|it| steered.is_some() && !it.is_empty());
             finding.paths.extend(
                 listeners.map(|it| format!("the relay at {}; backends see the node's address", table::list(&it))),
             );

@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::Error;
 use super::url::Url;
-use crate::model::parse_cidr;
+use model::parse_cidr;
 
 pub fn parse(text: &str) -> Result<Url, Error> {
     Url::parse(text, &["http", "https", "socks5", "socks5h"]).map_err(Error::Proxy)

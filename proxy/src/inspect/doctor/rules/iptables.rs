@@ -10,8 +10,8 @@ use nix::libc;
 use super::packet::{STATUS_DNAT, address_bits};
 use super::{Action, Base, DNAT_PRIORITY, Field, Hook, Rule, Table, Term, Test};
 use super::{first_bytes, from_left, is_left_out, native};
-use crate::dataplane::iptables::Variant;
-use crate::model::{Family, Protocol};
+use crate::config::Variant;
+use model::{Family, Protocol};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nix::libc;
 
 use super::{Field, Test, first_bytes, from_left, native, nfproto};
-use crate::model::{Family, Protocol};
+use model::{Family, Protocol};
 
 const STATE_NEW: u32 = 8;
 pub(super) const STATUS_DNAT: u32 = 0x20;

@@ -103,8 +103,8 @@ impl<'a> Walk<'a> {
 mod tests {
     use super::super::{Interface, iptables};
     use super::*;
-    use crate::dataplane::iptables::Variant;
-    use crate::model::{Family, Protocol};
+    use crate::config::Variant;
+    use model::{Family, Protocol};
 
     /// How a pod's translated and marked packet to 10.244.2.21:8080 can end in a FORWARD chain that drops.
     fn ends(rules: &str) -> Vec<End> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::api::nullable;
+use crate::source::api::nullable;
 
 /// Declares structs whose fields are `name [as "writtenName"]: Type`.
 macro_rules! sections {

@@ -7,7 +7,7 @@ use nix::libc;
 
 use self::expressions::{Element, Set};
 use super::{Base, Hook, Table, is_left_out, nfproto};
-use crate::model::Family;
+use model::Family;
 
 /// The first attribute of every kind of object is its table's name.
 const TABLE: u16 = 1;

@@ -1,0 +1,44 @@
+//! Every Kubernetes rule, decided once. Pure: no I/O, no clock and no wire format.
+//!
+//! Objects go into the [`Model`] as [`Update`]s. Out come [`Change`]s of [`ServicePort`]s, with backends, masquerade
+//! and drop or reject already resolved. They are applied to one [`Table`] per family, which every stage reads.
+//!
+//! The crate exists for Fairlead and its tests. Its interface is not stable.
+
+mod backends;
+mod claims;
+mod fate;
+mod frontends;
+mod host;
+mod limits;
+mod net;
+mod notice;
+pub mod objects;
+mod own_node;
+mod plan;
+mod pool;
+mod ranges;
+mod reasons;
+mod relayed;
+pub mod samples;
+mod state;
+mod table;
+mod verdict;
+
+pub use fate::{Fate, Flow};
+pub use host::{Detector, Dialect, Host, NodePortAddresses, NodePortSelector, PodMatch, Settings};
+pub use net::{Family, PerFamily, Protocol, parse_cidr, parse_ip};
+pub use notice::Notice;
+pub use objects::{Kind, Name, Object};
+pub use plan::{
+    Change, Class, Feature, Frontend, FrontendKey, FrontendKind, HealthCheck, PortId, Route, Routes, ServicePort,
+};
+pub use pool::{List, Pool, State};
+pub use ranges::SourceRanges;
+pub use relayed::{Listeners, Relay};
+pub use state::{Delta, Model, Update};
+pub use table::Table;
+pub use verdict::{Packet, Verdict};
+
+#[cfg(test)]
+mod tests;

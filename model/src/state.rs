@@ -1,0 +1,332 @@
+//! The known objects, what was last planned from them, and the difference.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::claims::Claims;
+use super::frontends::Planner;
+use super::host::{Host, Settings};
+use super::net::{Family, PerFamily};
+use super::objects::{Content, Kind, Name, Node, Object, Service, Slice};
+use super::own_node::OwnNode;
+use super::plan::{Change, FrontendKey, ServicePort};
+use super::{Notice, Table};
+
+#[derive(Clone, Debug)]
+pub enum Update {
+    Object(Object),
+    /// Every object of this kind follows.
+    ListStarted(Kind),
+    /// The objects that the list did not hold are gone.
+    ListFinished(Kind),
+    /// The addresses on this host's interfaces.
+    LocalAddresses(Vec<IpAddr>),
+    /// A backend has begun or ceased to fail connects to this TCP port of a cluster IP.
+    Failing {
+        frontend: SocketAddr,
+        backend: SocketAddr,
+        fails: bool,
+    },
+}
+
+/// What the updates since the last [`Model::settle`] amount to.
+#[derive(Debug, Default)]
+pub struct Delta {
+    pub changes: PerFamily<Vec<Change>>,
+    /// Notices that were not true before.
+    pub notices: Vec<Notice>,
+    /// How many object updates changed nothing that a packet could notice.
+    pub skipped: u64,
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    service: Option<Arc<Service>>,
+    slices: Vec<(Name, Arc<Slice>)>,
+    /// Sorted by id.
+    planned: PerFamily<Box<[Arc<ServicePort>]>>,
+}
+
+#[derive(Debug)]
+pub struct Model {
+    pub(super) settings: Settings,
+    entries: HashMap<Name, Entry>,
+    /// The Service that each slice belongs to.
+    slice_owners: HashMap<Name, Name>,
+    claims: Claims,
+    node: OwnNode,
+    node_notice: Option<Notice>,
+    service_cidrs: BTreeMap<Name, Vec<IpNet>>,
+    local_addresses: Vec<IpAddr>,
+    /// The backends that fail, by the cluster IP's port, the oldest first.
+    failing: HashMap<IpAddr, Vec<(SocketAddr, SocketAddr)>>,
+    listed: HashSet<Kind>,
+    /// For each list under way, the known objects that it has not shown yet.
+    unseen: HashMap<Kind, HashSet<Name>>,
+    /// The Services to plan again, each with the number of updates that led there.
+    dirty: HashMap<Name, u64>,
+    flaws: HashMap<(Kind, Name), Vec<Notice>>,
+    service_notices: HashMap<Name, Vec<Notice>>,
+    delta: Delta,
+}
+
+impl Model {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            entries: HashMap::new(),
+            slice_owners: HashMap::new(),
+            claims: Claims::default(),
+            node: OwnNode::default(),
+            node_notice: None,
+            service_cidrs: BTreeMap::new(),
+            local_addresses: Vec::new(),
+            failing: HashMap::new(),
+            listed: HashSet::new(),
+            unseen: HashMap::new(),
+            dirty: HashMap::new(),
+            flaws: HashMap::new(),
+            service_notices: HashMap::new(),
+            delta: Delta::default(),
+        }
+    }
+
+    pub fn apply(&mut self, update: Update) {
+        match update {
+            Update::Object(object) => self.set(object),
+            Update::ListStarted(kind) => drop(self.unseen.insert(kind, self.known(kind))),
+            Update::ListFinished(kind) => {
+                for name in self.unseen.remove(&kind).unwrap_or_default() {
+                    self.set(Object::deleted(kind, name));
+                }
+                self.listed.insert(kind);
+            }
+            Update::LocalAddresses(mut addresses) => {
+                addresses.sort_unstable();
+                addresses.dedup();
+                self.local_addresses = addresses;
+            }
+            Update::Failing { frontend, backend, fails } => self.set_failing(frontend, backend, fails),
+        }
+    }
+
+    /// Whether every kind has been listed. Until then the plan would lack Services that do exist.
+    pub fn is_complete(&self) -> bool {
+        self.listed.len() == Kind::ALL.len()
+    }
+
+    /// Plans the Services that updates have touched, and returns what differs from the last plan.
+    pub fn settle(&mut self) -> Delta {
+        for (name, updates) in std::mem::take(&mut self.dirty) {
+            if !self.plan_again(&name) {
+                self.delta.skipped += updates;
+            }
+        }
+        let notice = self.node.notice(&self.settings).filter(|_| self.listed.contains(&Kind::Node));
+        self.delta.notices.extend(notice.clone().filter(|_| notice != self.node_notice));
+        self.node_notice = notice;
+        std::mem::take(&mut self.delta)
+    }
+
+    pub fn host(&self, family: Family) -> Host {
+        let ranges: Vec<_> = self.service_cidrs.values().flatten().copied().collect();
+        Host::new(family, &self.settings, &self.node, &self.local_addresses, &ranges)
+    }
+
+    pub fn ports(&self, family: Family) -> impl Iterator<Item = &Arc<ServicePort>> {
+        self.entries.values().flat_map(move |entry| &entry.planned[family])
+    }
+
+    /// The table that the changes so far add up to.
+    pub fn table(&self, family: Family) -> Table {
+        let mut table = Table::new(self.host(family).into());
+        table.apply(self.ports(family).cloned().map(Change::addition).collect());
+        table
+    }
+
+    /// Whether load balancers should send traffic to this node.
+    pub fn is_node_eligible(&self) -> bool {
+        self.node.facts.eligible
+    }
+
+    pub fn service_uid(&self, name: &Name) -> Option<&str> {
+        Some(&self.entries.get(name)?.service.as_ref()?.uid)
+    }
+
+    pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        Family::ALL.into_iter().filter_map(|family| self.settings.primary_address(family, &self.node.facts))
+    }
+
+    pub(super) fn objects_of(&self, name: &Name) -> (Option<&Service>, &[(Name, Arc<Slice>)]) {
+        self.entries.get(name).map_or((None, &[]), |entry| (entry.service.as_deref(), &entry.slices))
+    }
+
+    /// Everything that is wrong with the objects now.
+    pub fn notices(&self) -> impl Iterator<Item = &Notice> {
+        self.flaws.values().chain(self.service_notices.values()).flatten().chain(&self.node_notice)
+    }
+
+    fn known(&self, kind: Kind) -> HashSet<Name> {
+        let flawed = self.flaws.keys().filter(|(of, _)| *of == kind).map(|(_, name)| name);
+        let held: Vec<&Name> = match kind {
+            Kind::Service => self.entries.iter().filter(|(_, it)| it.service.is_some()).map(|(name, _)| name).collect(),
+            Kind::EndpointSlice => self.slice_owners.keys().collect(),
+            Kind::ServiceCidr => self.service_cidrs.keys().collect(),
+            Kind::Node => self.node.known().collect(),
+        };
+        flawed.chain(held).cloned().collect()
+    }
+
+    fn set(&mut self, Object { kind, name, flaws, warnings, content, .. }: Object) {
+        if let Some(unseen) = self.unseen.get_mut(&kind) {
+            unseen.remove(&name);
+        }
+        if kind == Kind::Node {
+            self.node.note(&name, &content);
+        }
+        let notice = |(reason, message)| Notice { kind, object: name.clone(), reason, message };
+        let notices = flaws.into_iter().map(|flaw| ("InvalidObject", flaw)).chain(warnings).map(notice).collect();
+        replace_notices(&mut self.flaws, (kind, name.clone()), notices, &mut self.delta);
+
+        let changed = match (kind, content) {
+            (_, Content::Unreadable | Content::OtherNode) => false,
+            (_, Content::Service(service)) => self.set_service(name, Some(service)),
+            (_, Content::Slice(slice)) => self.set_slice(name, Some(slice)),
+            (_, Content::Node(node)) => self.set_node(node),
+            (_, Content::ServiceCidr(ranges)) => self.service_cidrs.insert(name, ranges.clone()) != Some(ranges),
+            (Kind::Service, Content::Absent) => self.set_service(name, None),
+            (Kind::EndpointSlice, Content::Absent) => self.set_slice(name, None),
+            (Kind::ServiceCidr, Content::Absent) => self.service_cidrs.remove(&name).is_some(),
+            (Kind::Node, Content::Absent) => false,
+        };
+        self.delta.skipped += u64::from(!changed);
+    }
+
+    fn set_service(&mut self, name: Name, service: Option<Arc<Service>>) -> bool {
+        if self.entries.get(&name).and_then(|entry| entry.service.as_ref()) == service.as_ref() {
+            return false;
+        }
+        let entry = self.entries.entry(name.clone()).or_default();
+        let mut affected = |other: &Name| _ = self.dirty.entry(other.clone()).or_default();
+        if let Some(old) = &entry.service {
+            self.claims.remove(&name, old, &mut affected);
+        }
+        if let Some(new) = &service {
+            self.claims.add(&name, new, &mut affected);
+        }
+        entry.service = service;
+        *self.dirty.entry(name).or_default() += 1;
+        true
+    }
+
+    fn set_slice(&mut self, name: Name, slice: Option<Arc<Slice>>) -> bool {
+        let mut touched = None;
+        if let Some(owner) = self.slice_owners.get(&name)
+            && let Some(entry) = self.entries.get_mut(owner)
+            && let Some(index) = entry.slices.iter().position(|(held, _)| *held == name)
+        {
+            if slice.as_ref() == Some(&entry.slices[index].1) {
+                return false;
+            }
+            entry.slices.swap_remove(index);
+            self.dirty.entry(owner.clone()).or_default();
+            touched = self.slice_owners.remove(&name);
+        }
+        if let Some(slice) = slice {
+            let owner = slice.service.clone();
+            let slices = &mut self.entries.entry(owner.clone()).or_default().slices;
+            // Most Services have one slice, and a default Vec would reserve four.
+            slices.reserve_exact(1);
+            slices.push((name.clone(), slice));
+            self.slice_owners.insert(name, owner.clone());
+            touched = Some(owner);
+        }
+        touched.map(|owner| *self.dirty.entry(owner).or_default() += 1).is_some()
+    }
+
+    fn set_failing(&mut self, frontend: SocketAddr, backend: SocketAddr, fails: bool) {
+        let pairs = self.failing.entry(frontend.ip()).or_default();
+        pairs.retain(|pair| *pair != (frontend, backend));
+        pairs.extend(fails.then_some((frontend, backend)));
+        self.failing.retain(|_, pairs| !pairs.is_empty());
+        if let Some(name) =
+            self.claims.winner(Family::of(frontend.ip()), &FrontendKey::at(frontend, super::Protocol::Tcp))
+        {
+            self.dirty.entry(name.clone()).or_default();
+        }
+    }
+
+    fn set_node(&mut self, node: Arc<Node>) -> bool {
+        if self.node.facts == node {
+            return false;
+        }
+        self.node.facts = node;
+        for name in self.entries.keys() {
+            self.dirty.entry(name.clone()).or_default();
+        }
+        true
+    }
+
+    /// Returns whether any port of the Service changed.
+    fn plan_again(&mut self, name: &Name) -> bool {
+        let Some(entry) = self.entries.get_mut(name) else { return false };
+        let mut notices = Vec::new();
+        let mut changed = false;
+        for family in Family::ALL {
+            let ports = entry.service.as_ref().map_or_else(Vec::new, |service| {
+                let (settings, node, slices) = (&self.settings, &*self.node.facts, &entry.slices[..]);
+                let rival = |key: &_| self.claims.winner(family, key).filter(|winner| *winner != name).cloned();
+                let failing =
+                    service.cluster_ips[family].and_then(|it| self.failing.get(&it)).map_or(&[][..], Vec::as_slice);
+                Planner { settings, node, family, name, service, slices, failing }.plan(rival, &mut notices)
+            });
+            let changes = &mut self.delta.changes[family];
+            let before = changes.len();
+            entry.planned[family] = diff(std::mem::take(&mut entry.planned[family]), ports, changes);
+            changed |= changes.len() > before;
+        }
+        if entry.service.is_none() && entry.slices.is_empty() {
+            self.entries.remove(name);
+        }
+        replace_notices(&mut self.service_notices, name.clone(), notices, &mut self.delta);
+        changed
+    }
+}
+
+/// Merges two lists that are sorted by id. An unchanged port keeps its allocation, which the table shares.
+fn diff(old: Box<[Arc<ServicePort>]>, new: Vec<ServicePort>, changes: &mut Vec<Change>) -> Box<[Arc<ServicePort>]> {
+    let removal = |port: Arc<ServicePort>| Change { id: port.id.clone(), old: Some(port), new: None };
+    let mut old = old.into_iter().peekable();
+    let mut merged = Vec::with_capacity(new.len());
+    for mut port in new {
+        changes.extend(std::iter::from_fn(|| old.next_if(|before| before.id < port.id)).map(removal));
+        let before = old.next_if(|before| before.id == port.id);
+        before.iter().for_each(|before| port.pool.keep_slots(&before.pool));
+        match before {
+            Some(before) if *before == port => merged.push(before),
+            before => {
+                let port = Arc::new(port);
+                changes.push(Change { id: port.id.clone(), old: before, new: Some(port.clone()) });
+                merged.push(port);
+            }
+        }
+    }
+    changes.extend(old.map(removal));
+    merged.into()
+}
+
+fn replace_notices<K: Eq + std::hash::Hash>(
+    held: &mut HashMap<K, Vec<Notice>>,
+    key: K,
+    notices: Vec<Notice>,
+    delta: &mut Delta,
+) {
+    let before: HashSet<Notice> = held.remove(&key).into_iter().flatten().collect();
+    delta.notices.extend(notices.iter().filter(|notice| !before.contains(notice)).cloned());
+    if !notices.is_empty() {
+        held.insert(key, notices);
+    }
+}

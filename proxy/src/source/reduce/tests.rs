@@ -1,0 +1,127 @@
+use model::{Model, Settings, Update, samples};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::source::documents::parse;
+
+fn model() -> Model {
+    Model::new(samples::settings())
+}
+
+fn object(value: &Value) -> Object {
+    parse(&value.to_string(), "here").unwrap().remove(0)
+}
+
+fn service(name: &str, spec: Value) -> Value {
+    json!({"kind": "Service", "metadata": {"name": name}, "spec": spec})
+}
+
+fn slice(name: &str, service: &str, endpoints: Value) -> Value {
+    json!({
+        "kind": "EndpointSlice", "metadata": {"name": name, "labels": {"kubernetes.io/service-name": service}},
+        "addressType": "IPv4", "ports": [{"port": 8080}, {"port": 53, "protocol": "UDP", "name": "dns"}], "endpoints": endpoints,
+    })
+}
+
+/// The sources that each family's balancer address admits, and the reasons of the notices.
+fn admitted(ranges: &[&str], metadata: Value) -> (String, Vec<&'static str>) {
+    let spec = json!({
+        "type": "LoadBalancer", "clusterIPs": ["10.96.0.1", "fd00::1"], "ports": [{"port": 80}], "loadBalancerSourceRanges": ranges,
+    });
+    let status = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}, {"ip": "2001:db8::1"}]}});
+    let mut model = model();
+    model.apply(Update::Object(object(
+        &json!({"kind": "Service", "metadata": metadata, "spec": spec, "status": status}),
+    )));
+    let reasons = model.settle().notices.iter().map(|it| it.reason).collect();
+    let of_family = |family| match &model.ports(family).next().unwrap().frontends[1].allowed_sources {
+        Some(ranges) => format!("{:?}", ranges.ranges()),
+        None => "all".into(),
+    };
+    (Family::ALL.map(of_family).join(" "), reasons)
+}
+
+#[test]
+fn a_source_range_that_cannot_be_read_closes() {
+    let cases: [(&[&str], _, &[&str]); 6] = [
+        (&[], "all all", &[]),
+        (&[" ::ffff:10.0.0.0/104\t", "", "fd00::/8"], "[10.0.0.0/8] [fd00::/8]", &[]),
+        (&["10.0.0.1"], "[] []", &["UnreadableSourceRange"]),
+        (&[" "], "[] []", &["UnreadableSourceRange"]),
+        (&["10.0.0.0/8", "fd00::/129"], "[10.0.0.0/8] []", &["UnreadableSourceRange"]),
+        (&["10.0.0.0/33", "fd00::/8"], "[] [fd00::/8]", &["UnreadableSourceRange"]),
+    ];
+    for (ranges, sources, reasons) in cases {
+        assert_eq!(admitted(ranges, json!({"name": "web"})), (sources.into(), reasons.into()), "{ranges:?}");
+    }
+    let annotations = json!({"service.beta.kubernetes.io/load-balancer-source-ranges": "10.0.0.0/8"});
+    let annotated = admitted(&[], json!({"name": "web", "annotations": annotations}));
+    assert_eq!(annotated, ("all all".into(), vec!["SourceRangesNotEnforced"]));
+}
+
+#[test]
+fn a_lacking_node_is_named_and_opens_no_address() {
+    let node = |name: &str, addresses: &[&str]| {
+        let addresses = Vec::from_iter(addresses.iter().map(|it| json!({"type": "InternalIP", "address": it})));
+        let node = json!({"metadata": {"name": name}, "status": {"addresses": addresses}});
+        Update::Object(serde_json::from_value::<api::Node>(node).unwrap().reduce("here"))
+    };
+    let relist = |model: &mut Model, nodes: Vec<Update>| {
+        let local = Update::LocalAddresses(["192.0.2.1", "192.0.2.2", "fd00::1"].map(|it| it.parse().unwrap()).into());
+        let updates = [local, Update::ListStarted(Kind::Node)].into_iter().chain(nodes);
+        updates.chain([Update::ListFinished(Kind::Node)]).for_each(|it| model.apply(it));
+        model.settle();
+        let [v4, v6] = Family::ALL.map(|family| model.host(family).node_ports);
+        format!("{v4:?} {v6:?} {:?}", Vec::from_iter(model.notices().map(|it| it.reason)))
+    };
+    let mut files = model();
+    assert_eq!(relist(&mut files, vec![]), "EveryLocal EveryLocal []");
+    assert_eq!(relist(&mut files, vec![node("there", &["192.0.2.1"])]), r#"Only([]) Only([]) ["NodeNotFound"]"#);
+
+    assert_eq!(relist(&mut files, vec![node("here", &[])]), "EveryLocal EveryLocal []");
+
+    let mut api = Model::new(Settings { needs_node: true, ..samples::settings() });
+    assert_eq!(relist(&mut api, vec![]), r#"Only([]) Only([]) ["NodeNotFound"]"#);
+    assert!(api.host(Family::V4).health_check_addresses.is_empty() && api.settle().notices.is_empty());
+    assert_eq!(relist(&mut api, vec![node("here", &[])]), r#"Only([]) Only([]) ["NodeWithoutAddress"]"#);
+    let flawed = node("here", &["192.0.2.1", "fd00::x"]);
+    assert_eq!(relist(&mut api, vec![flawed]), r#"Only([192.0.2.1]) Only([]) ["InvalidObject"]"#);
+    assert_eq!(relist(&mut api, vec![node("here", &["192.0.2.1", "fd00::1"])]), "Only([192.0.2.1]) Only([fd00::1]) []");
+    assert_eq!(relist(&mut api, vec![]), r#"Only([192.0.2.1]) Only([fd00::1]) ["NodeNotFound"]"#);
+}
+
+#[test]
+fn absent_conditions_mean_ready_and_serving() {
+    let mut model = model();
+    model.apply(Update::Object(object(&service("web", json!({"clusterIP": "10.96.0.1", "ports": [{"port": 80}]})))));
+    let mut backends_with = |conditions: Value| {
+        let endpoints = json!([{"addresses": ["10.0.0.1", "10.0.0.2"], "conditions": conditions}, {"addresses": []}]);
+        model.apply(Update::Object(object(&slice("web", "web", endpoints))));
+        model.settle();
+        model.ports(Family::V4).flat_map(|port| port.backends()).map(|it| it.to_string()).collect::<Vec<_>>()
+    };
+    assert_eq!(backends_with(json!(null)), ["10.0.0.1:8080"]);
+    assert_eq!(backends_with(json!({"ready": false, "terminating": true})), ["10.0.0.1:8080"]);
+    assert_eq!(backends_with(json!({"ready": false})), [""; 0]);
+}
+
+#[test]
+fn an_unreadable_object_keeps_its_last_good_state_through_a_relist() {
+    let mut model = model();
+    let web = object(&service("web", json!({"clusterIP": "10.96.0.1", "ports": [{"port": 80}]})));
+    model.apply(Update::Object(web.clone()));
+    model.settle();
+
+    let unreadable = Update::Object(Object::unreadable(Kind::Service, web.name, "cannot be decoded".into()));
+    [Update::ListStarted(Kind::Service), unreadable, Update::ListFinished(Kind::Service)]
+        .into_iter()
+        .for_each(|it| model.apply(it));
+    let delta = model.settle();
+    assert_eq!((delta.changes[Family::V4].len(), delta.notices.len(), model.ports(Family::V4).count()), (0, 1, 1));
+
+    [Update::ListStarted(Kind::Service), Update::ListFinished(Kind::Service)]
+        .into_iter()
+        .for_each(|it| model.apply(it));
+    model.settle();
+    assert_eq!((model.ports(Family::V4).count(), model.notices().count()), (0, 0));
+}

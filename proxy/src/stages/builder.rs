@@ -1,0 +1,159 @@
+//! Chooses the stages of a mode, and their order.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use model::{Family, Model, PerFamily};
+use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+use tracing::{info, warn};
+
+use super::edge::{Edge, Keeper};
+use super::flows::{Flows, Sweeper};
+use super::iptables::{self, Commands, Iptables, Writes, accounting};
+use super::listeners::{HealthChecks, HeldPorts};
+use super::nftables::{Kernel, Nftables, Options};
+use super::relay::{Listeners, Loopback, Relay};
+use super::socket::{Socket, Sockets};
+use super::survey::Surveyor;
+use super::{Error, Rules, SharedStage, Stage, Tables};
+use crate::config::{Config, Mode, Scope, Variant};
+use crate::health::Health;
+use crate::inbox::Sink;
+use crate::metrics::{self, Metrics};
+use crate::node;
+
+/// Of one family.
+pub struct Stages {
+    pub table: Arc<RwLock<model::Table>>,
+    pub rules: Box<dyn Rules>,
+    /// In the order in which they are called.
+    pub beside: Vec<SharedStage>,
+}
+
+/// What a mode's families share. Making it checks the mode's needs, and writes nothing.
+pub struct Builder<'a> {
+    config: &'a Config,
+    metrics: Arc<Metrics>,
+    pub tables: Tables,
+    pub sweeper: Sweeper,
+    pub relay: Option<Arc<Relay>>,
+    writer: Writer,
+    sockets: Option<Sockets>,
+    edge: Option<Arc<Keeper>>,
+    /// Held ports may use an eighth of the descriptors in each family, and the relay five eighths.
+    eighth: usize,
+}
+
+enum Writer {
+    Iptables(Variant, Writes),
+    Nftables(Arc<Mutex<Kernel>>),
+}
+
+impl<'a> Builder<'a> {
+    /// Failing backends are reported to `sink`. Without one this is a mere check.
+    pub async fn new(config: &'a Config, metrics: Arc<Metrics>, sink: Option<Sink>) -> Result<Self, Error> {
+        let empty = Model::new(config.settings.clone());
+        let tables = PerFamily::from_fn(|family| Arc::new(RwLock::new(empty.table(family))));
+        let sweeper = Sweeper::start(tables.clone(), metrics.clone())?;
+        let writer = match config.mode {
+            Mode::Iptables => iptables(config, &metrics).await?,
+            _ => Writer::Nftables(Arc::new(Mutex::new(Kernel::open_monitored()?))),
+        };
+        let (mut sockets, mut edge) = (None, None);
+        if config.mode == Mode::Ebpf && may_load_programs(config, &metrics) {
+            if config.ebpf.scope != Scope::None {
+                sockets = Some(Sockets::load(config, metrics.clone(), sink).await?);
+            }
+            edge = Keeper::start(config, tables.clone(), metrics.clone()).await?;
+        }
+        let eighth = node::raise_descriptor_limit() as usize / 8;
+        let has_relay = config.mode == Mode::Userspace || relays_loopback(config);
+        let relay = has_relay.then(|| Relay::start(config, metrics.clone(), 5 * eighth)).transpose()?;
+        Ok(Self { config, metrics, tables, sweeper, relay, writer, sockets, edge, eighth })
+    }
+
+    pub fn surveyor(&self) -> Surveyor {
+        if let Writer::Iptables(variant, _) = self.writer { Surveyor::Iptables(variant) } else { Surveyor::Nftables }
+    }
+
+    /// What tells of other programs' writes to the rules. Legacy iptables has nothing that does.
+    pub fn commits(&self) -> Option<OwnedFd> {
+        match &self.writer {
+            Writer::Iptables(_, writes) => writes.notifications(),
+            Writer::Nftables(kernel) => kernel.lock().notifications(),
+        }
+    }
+
+    pub fn stages(&self, family: Family, health: Arc<Health>) -> Stages {
+        fn shared(stage: impl Stage + 'static) -> SharedStage {
+            Arc::new(Mutex::new(stage))
+        }
+        let (config, table) = (self.config, self.tables[family].clone());
+        let relay = |is_used: bool| self.relay.clone().filter(|_| is_used);
+        let beside = [
+            relay(config.mode == Mode::Userspace).map(|relay| shared(Listeners::new(relay, family, config.port_range))),
+            Some(shared(Flows::new(self.sweeper.clone()))),
+            self.sockets.clone().map(|sockets| shared(Socket::new(sockets, family))),
+            self.edge.clone().map(|keeper| shared(Edge::new(keeper, family))),
+            relay(relays_loopback(config)).map(|relay| shared(Loopback::new(relay))),
+            // A balancer must not be told of an endpoint before everything that leads to it is in place.
+            Some(shared(HealthChecks::new(Handle::current(), health, table.clone()))),
+            config.hold_node_ports.then(|| shared(HeldPorts::new(family, self.eighth, relays_loopback(config)))),
+        ];
+        Stages { table, rules: self.rules(family), beside: beside.into_iter().flatten().collect() }
+    }
+
+    fn rules(&self, family: Family) -> Box<dyn Rules> {
+        match &self.writer {
+            Writer::Iptables(variant, writes) => {
+                let commands = Commands { family, variant: *variant };
+                Box::new(Iptables::new(commands, writes.clone(), Handle::current(), self.metrics.clone()))
+            }
+            Writer::Nftables(kernel) => {
+                let edge_ports = self.edge.as_ref().map(|keeper| keeper.settings.ports);
+                Box::new(Nftables::new(kernel.clone(), family, Options { edge_ports, ..Options::of(self.config) }))
+            }
+        }
+    }
+}
+
+fn relays_loopback(config: &Config) -> bool {
+    config.mode != Mode::Iptables && config.settings.localhost_node_ports
+}
+
+async fn iptables(config: &Config, metrics: &Metrics) -> Result<Writer, iptables::Error> {
+    let variant = match config.iptables_variant {
+        Some(variant) => variant,
+        None => Variant::detect(&node::families()).await,
+    };
+    info!(variant = variant.name(), "using iptables");
+    Commands { family: Family::V4, variant }.check_installed().await?;
+    let mut socket = nfnetlink::Socket::open()?;
+    metrics.on_scrape(move |metrics| {
+        let counters = [
+            (&metrics.invalid_drops, accounting::INVALID_DROPS),
+            (&metrics.localhost_node_ports, accounting::LOCALHOST_NODE_PORTS),
+        ];
+        for (counter, name) in counters {
+            metrics::set(counter, accounting::packets(&mut socket, name).unwrap_or_default());
+        }
+    });
+    Ok(Writer::Iptables(variant, Writes::new(variant)?))
+}
+
+pub(super) fn withhold(metrics: &Metrics, reason: &'static str, message: &str) {
+    metrics.withheld.get_or_create(&[("reason", reason)]).set(1);
+    warn!("{message}");
+}
+
+/// The kernel asks for capabilities in the host's user namespace, so those held in another count for nothing.
+fn may_load_programs(config: &Config, metrics: &Metrics) -> bool {
+    let is_confined = node::in_user_namespace();
+    if is_confined && (config.ebpf.scope != Scope::None || config.ebpf.edge.is_some()) {
+        let message = "the kernel loads no BPF program from a user namespace, so the socket path and the edge path are off \
+                       and the nftables tables serve everything; use --proxy-mode=nftables here";
+        withhold(metrics, "user_namespace", message);
+    }
+    !is_confined
+}

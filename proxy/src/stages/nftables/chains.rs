@@ -1,0 +1,352 @@
+//! The table's chains. Their number depends on the kinds of frontend and the lists of source ranges, not on the Services.
+
+use std::sync::Arc;
+
+use ebpf::edge::Ports;
+
+use super::sets::{Element, KeyForm, Packed, Set};
+use super::sticky_chains::{self, StickyChain};
+use super::syntax::Field::*;
+use super::syntax::Statement::{self, *};
+use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets};
+use super::{Options, gate, presence, sources, tags};
+use model::{Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes, SourceRanges};
+
+/// An empty chain that names the version of the table's layout.
+pub const LAYOUT_MARKER: &str = "layout-3";
+/// The layouts that are brought up to date in place. The first has other hooks, and other types of keys.
+pub const KNOWN_LAYOUTS: [&str; 3] = [LAYOUT_MARKER, "layout-2", "layout-1"];
+
+// The first NAT binding skips later chains. Other programs, and kube-proxy, translate at -100 and at 100.
+const GATED_DNAT_PRIORITY: i32 = -101;
+const DNAT_PRIORITY: i32 = -99;
+const SNAT_PRIORITY: i32 = 101;
+/// All nat chains run together at 100, whatever their order among themselves.
+const AFTER_SNAT_PRIORITY: i32 = 101;
+
+/// More than half of the slots are full, so at most one connection in 65,536 falls back to slot 0.
+const DRAWS: usize = 16;
+/// Where the usual range of NodePorts ends.
+const ABOVE_NODE_PORTS: u16 = 32_768;
+
+const SERVICES: &str = "services";
+const REFUSE: &str = "refuse";
+const MASQUERADE: &str = "masquerade-beside-edge";
+const STICKY_DELIVER: &str = "sticky-deliver";
+
+/// A chain that exists while some frontend needs it. All frontends of one kind share it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum SharedChain {
+    /// Tells the source's class, marks for masquerade, and goes on to a list.
+    Entry(Shape),
+    /// Drops whoever is not in this list.
+    Sources(Arc<SourceRanges>),
+    /// Draws a backend from this many slots.
+    Pick(KeyForm, List, u32),
+    /// Finds the client's remembered backend, or draws one from this many slots.
+    Recall(List, u32),
+    /// Records the client's backend for this many seconds.
+    Remember(u32),
+    /// Does the work of the last two for one list, where rules may not write to packets.
+    Sticky(StickyChain),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub form: KeyForm,
+    /// The id of its list of source ranges, if it has one.
+    pub sources: Option<u64>,
+    pub sticky: bool,
+    /// Whether each list has a listener of the relay, which goes before its backends.
+    pub relayed: bool,
+    pub routes: Routes,
+    /// Each list's length rounded up to a power of two, or 0 if no route leads to it.
+    pub slots: [u32; 2],
+    /// The id of each list's [`StickyChain`], if it has one.
+    pub sticky_chains: [Option<u64>; 2],
+}
+
+impl Shape {
+    /// The chain that chooses a backend from `list`.
+    pub fn chooser(&self, list: List) -> SharedChain {
+        let slots = self.slots[list as usize];
+        if self.sticky { SharedChain::Recall(list, slots) } else { SharedChain::Pick(self.form, list, slots) }
+    }
+
+    pub fn name(&self) -> String {
+        let mut name = self.form.name().to_owned();
+        name.extend(self.sources.map(|id| format!("-from-{id:016x}")));
+        name += if self.sticky { "-sticky" } else { "" };
+        name += if self.relayed { "-relayed" } else { "" };
+        for (class, route) in self.routes.cases() {
+            let class = if class == Class::Outside { "any" } else { class.name() };
+            name += &match route {
+                Route::Forward { list, masquerade } => {
+                    let suffix = if masquerade { "-masq" } else { "" };
+                    let own = self.sticky_chains[list as usize].map(|id| format!("-{id:016x}")).unwrap_or_default();
+                    format!("/{class}-{}{}{suffix}{own}", list.name(), self.slots[list as usize])
+                }
+                Route::Drop => format!("/{class}-drop"),
+                Route::Reject => format!("/{class}-reject"),
+                Route::RejectIfLocal => format!("/{class}-reject-if-local"),
+            };
+        }
+        name
+    }
+
+    fn rules(&self, host: &Host) -> Vec<Rule> {
+        let mut rules = Vec::from_iter(self.sources.map(|id| vec![jump(&sources::chain_name(id))]));
+        for (class, route) in self.routes.cases() {
+            let mut rule = match (class, &host.pods) {
+                (Class::Pod, None) => continue,
+                (Class::Pod, Some(PodMatch::Source(range))) => vec![Within(Source, *range)],
+                (Class::Pod, Some(PodMatch::Interface(name))) => vec![Interface(name.clone())],
+                (Class::Pod, Some(PodMatch::InterfacePrefix(prefix))) => vec![InterfacePrefix(prefix.clone())],
+                (Class::Node, _) => vec![IsLocal(Source, true)],
+                (Class::Outside, _) => vec![],
+            };
+            let counted = |test: &Rule, set| [test.clone(), vec![In(Lookup(self.form.key(), set))]].concat();
+            match route {
+                Route::Forward { list, masquerade } => {
+                    if self.relayed {
+                        let key = [self.form.key(), vec![Constant(presence::LISTENER_SLOT)]].concat();
+                        let to_listener = Translate(Lookup(key, Set::Backends(self.form, list)));
+                        rules.push([rule.clone(), vec![presence::HAS_TOKEN, to_listener]].concat());
+                    }
+                    rule.extend(masquerade.then_some(SetMark(host.masquerade_mark)));
+                    rule.extend(
+                        self.sticky.then(|| Load(Source, Lookup(self.form.key(), Set::StickyPorts(self.form)))),
+                    );
+                    let own = self.sticky_chains[list as usize].map(sticky_chains::name);
+                    rule.push(goto(&own.unwrap_or_else(|| self.chooser(list).name())));
+                }
+                Route::Drop => {
+                    rules.push(counted(&rule, Set::Dropped(self.form)));
+                    rule.push(DROP);
+                }
+                Route::Reject => {
+                    rules.push(counted(&rule, Set::Rejected(self.form)));
+                    rule.push(goto(REFUSE));
+                }
+                Route::RejectIfLocal => {
+                    rules.push([rule.clone(), vec![IsLocal(Destination, true), goto(REFUSE)]].concat());
+                    rule.push(Verdict(syntax::Verdict::Return));
+                }
+            }
+            rules.push(rule);
+        }
+        rules.extend(self.sticky.then(|| vec![DROP]));
+        rules
+    }
+}
+
+/// What an entry chain's name says of the elements that go with its frontends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach {
+    /// As in [`Shape`].
+    pub slots: [u32; 2],
+    pub sticky: bool,
+    pub relayed: bool,
+}
+
+impl Reach {
+    /// Undoes [`Shape::name`].
+    pub fn of(entry_chain: &str) -> Self {
+        /// Another program may have made the name up.
+        const MAX_SLOTS: u32 = 1 << 20;
+        let has = |word| entry_chain.split(['/', '-']).any(|it| it == word);
+        let slots =
+            |list: List| entry_chain.split(['/', '-']).find_map(|it| it.strip_prefix(list.name())?.parse().ok());
+        Self {
+            slots: List::ALL.map(|it| slots(it).unwrap_or(0).min(MAX_SLOTS)),
+            sticky: has("sticky"),
+            relayed: has("relayed"),
+        }
+    }
+}
+
+impl SharedChain {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Entry(shape) => shape.name(),
+            Self::Sources(list) => sources::chain_name(sources::id(list)),
+            Self::Pick(form, list, slots) => format!("pick/{}-{}{slots}", form.name(), list.name()),
+            Self::Recall(list, slots) => format!("recall/{}{slots}", list.name()),
+            Self::Remember(seconds) => format!("remember/{seconds}s"),
+            Self::Sticky(chain) => sticky_chains::name(chain.id()),
+        }
+    }
+
+    pub fn chain(&self, host: &Host, options: Options) -> Chain {
+        let rules = match *self {
+            Self::Entry(shape) => shape.rules(host),
+            Self::Sources(ref list) => sources::rules(list),
+            Self::Pick(form, list, slots) => {
+                let translate = |slot| Translate(Lookup([form.key(), vec![slot]].concat(), Set::Backends(form, list)));
+                let tagged =
+                    options.edge_ports.map(|_| vec![PriorityIs(0xffff_0000, tags::MAJOR), translate(TaggedSlot)]);
+                tagged.into_iter().chain(draws(slots, |slot| vec![translate(slot)])).collect()
+            }
+            Self::Recall(list, slots) => recall(host.family, list, slots),
+            Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Some(Destination), seconds)]],
+            Self::Sticky(ref chain) => chain.rules(host.family),
+        };
+        Chain::plain(&self.name(), rules)
+    }
+}
+
+/// Draws until a slot is full. A packet that straddles a commit may find none, and must not leave untranslated.
+fn draws(slots: u32, attempt: impl Fn(Field) -> Rule) -> Vec<Rule> {
+    let random = std::iter::repeat_n(slots, if slots > 1 { DRAWS } else { 0 });
+    random.chain([1]).map(|slots| attempt(Slot(slots))).chain([vec![DROP]]).collect()
+}
+
+// `nft` cannot feed one map's result to another lookup, so affinity borrows the packet's two addresses: the source
+// carries the port's id and the destination a backend's token. `sticky_deliver` puts the source back from conntrack
+// and DNAT overwrites the destination. Ports are never written, which keeps SCTP's checksum valid.
+
+fn affinity(family: Family) -> Lookup {
+    Lookup(Set::Affinity.key(family), Set::Affinity)
+}
+
+fn recall(family: Family, list: List, slots: u32) -> Vec<Rule> {
+    let remembered = Load(Destination, affinity(family));
+    let live = Lookup(vec![Source, Destination], Set::StickyTokens(list));
+    let mut rules = vec![
+        vec![remembered.clone(), In(live.clone()), goto(STICKY_DELIVER)],
+        // An update would keep the old token.
+        vec![remembered, NotIn(live), Delete(affinity(family), Destination)],
+    ];
+    rules.extend(draws(slots, |slot| {
+        vec![Load(Destination, Lookup(vec![Source, slot], Set::StickySlots(list))), goto(STICKY_DELIVER)]
+    }));
+    rules
+}
+
+pub fn sticky_deliver() -> Chain {
+    // When the backend is the dialled destination, DNAT rewrites nothing and would leave the token in the packet.
+    let is_identity = In(Lookup(vec![Destination, OriginalDestination, Port], Set::StickyIdentities));
+    let mut rules = vec![
+        vec![Dispatch(Lookup(vec![Source], Set::StickyTimeouts))],
+        vec![Copy(Source, OriginalSource)],
+        vec![is_identity, Copy(Destination, OriginalDestination), TranslateToItself],
+    ];
+    // `nft` loads a translation of ports only after a match on the protocol.
+    let deliver = |protocol| vec![ProtocolIs(protocol), Translate(Lookup(vec![Destination], Set::StickyBackends))];
+    rules.extend(model::Protocol::ALL.map(deliver));
+    rules.push(vec![DROP]);
+    Chain::plain(STICKY_DELIVER, rules)
+}
+
+/// The chains that are always there.
+pub fn fixed(host: &Host, Options { relay, edge_ports, .. }: Options) -> Vec<Chain> {
+    let mark = host.masquerade_mark;
+    // The relay marks its own connections, or a backend that is also a frontend would lead back to it.
+    let from_relay = relay.then(|| vec![HasMark(mark), Verdict(syntax::Verdict::Return)]);
+    let gated = || vec![[gate::take_token(), vec![goto(SERVICES)]].concat()];
+    // A neighbour may have a use for an address or a port that no Service has, so those wait for the later hook.
+    let arriving = [vec![vec![jump(SERVICES)]], unused_addresses(host, Some(IsLocal(Destination, false)))].concat();
+    let leaving =
+        from_relay.iter().cloned().chain([vec![jump(SERVICES)]]).chain(unused_addresses(host, None)).collect();
+    let gated_from_relay = from_relay.map(|rule| [&rule[..1], &gate::take_token(), &rule[1..]].concat());
+    let masquerade = if edge_ports.is_some() { goto(MASQUERADE) } else { Masquerade };
+    // Whoever sets the bit gets masquerade, as from kube-proxy. But only a translated flow loses the bit: on any other
+    // it may be part of a neighbour's mark.
+    let masquerade = vec![
+        vec![HasMark(mark), IsTranslated(true), ClearMark(mark), masquerade.clone()],
+        vec![HasMark(mark), masquerade.clone()],
+        hairpin(host, masquerade),
+    ];
+    // If another program masqueraded first, the mark is still set, and a tunnel would copy it to its outer packet.
+    let mut unmark = vec![vec![HasMark(mark), IsFirst, IsTranslated(true), ClearMark(mark)]];
+    if relay || host.relayed_node_ports.is_some() {
+        unmark.push(vec![MarkIs(mark), IsLocal(Source, true), ClearMark(mark)]);
+    }
+    let mut chains = vec![
+        Chain::plain(LAYOUT_MARKER, vec![]),
+        Chain::hooked("nat-prerouting-first", true, HookPoint::Prerouting, GATED_DNAT_PRIORITY, gated()),
+        Chain::hooked(
+            "nat-output-first",
+            true,
+            HookPoint::Output,
+            GATED_DNAT_PRIORITY,
+            gated_from_relay.into_iter().chain(gated()).collect(),
+        ),
+        Chain::hooked("nat-prerouting", true, HookPoint::Prerouting, DNAT_PRIORITY, arriving),
+        Chain::hooked("nat-output", true, HookPoint::Output, DNAT_PRIORITY, leaving),
+        Chain::hooked("nat-masquerade", true, HookPoint::Postrouting, SNAT_PRIORITY, masquerade),
+        Chain::hooked("clear-mark", false, HookPoint::Postrouting, AFTER_SNAT_PRIORITY, unmark),
+        Chain::plain(SERVICES, services(host)),
+        Chain::plain(REFUSE, vec![vec![ProtocolIs(model::Protocol::Tcp), Reset], vec![Unreachable]]),
+    ];
+    chains.extend(edge_ports.map(masquerade_beside));
+    if relay {
+        let direct =
+            vec![IsTranslated(false), IsOriginal, In(Lookup(KeyForm::Address.key(), Set::RelayPorts)), goto(REFUSE)];
+        chains.push(Chain::hooked("guard-relay", false, HookPoint::Input, 0, vec![direct]));
+    }
+    chains
+}
+
+/// Keeps out of the edge path's source ports. A client on a privileged port gets another such port, as it always does.
+fn masquerade_beside(edge: Ports) -> Chain {
+    let (first, last) = edge.largest_rest();
+    // The edge path would take a reply to a UDP NodePort's number for a new flow.
+    let for_udp = if last > ABOVE_NODE_PORTS + 4096 { first.max(ABOVE_NODE_PORTS) } else { first };
+    let within =
+        |protocol, first| vec![ProtocolIs(protocol), SourcePortFrom(Ports::LOWEST), MasqueradeWithin(first, last)];
+    Chain::plain(
+        MASQUERADE,
+        vec![within(model::Protocol::Tcp, first), within(model::Protocol::Udp, for_udp), vec![Masquerade]],
+    )
+}
+
+/// The elements that go with [`fixed`].
+pub fn fixed_elements(host: &Host) -> impl Iterator<Item = Element> {
+    let addresses = match &host.node_ports {
+        NodePortAddresses::Only(addresses) => &addresses[..],
+        NodePortAddresses::EveryLocal => &[],
+    };
+    let pairs =
+        (0..=u8::MAX).map(|byte| Element::member(Set::EqualBytes, Packed::default().bytes(&[byte]).bytes(&[byte])));
+    pairs.chain(addresses.iter().map(|address| Element::address(Set::NodePortAddresses, *address)))
+}
+
+fn services(host: &Host) -> Vec<Rule> {
+    let dispatch = |form: KeyForm| Dispatch(Lookup(form.key(), Set::Frontends(form)));
+    let mut node_ports = match host.node_ports {
+        NodePortAddresses::EveryLocal => {
+            vec![NotWithin(Destination, host.family.loopback()), IsLocal(Destination, true)]
+        }
+        NodePortAddresses::Only(_) => vec![In(Lookup(vec![Destination], Set::NodePortAddresses))],
+    };
+    node_ports.push(dispatch(KeyForm::NodePort));
+    vec![vec![dispatch(KeyForm::Address)], node_ports]
+}
+
+fn unused_addresses(host: &Host, condition: Option<Statement>) -> Vec<Rule> {
+    let live = host.rejects_unused_ports.then(|| (In(Lookup(vec![Destination], Set::ClusterIps)), goto(REFUSE)));
+    let unallocated = host.dropped_ranges.iter().map(|range| (Within(Destination, *range), DROP));
+    let rule = |(test, verdict)| [Some(test), condition.clone(), Some(verdict)].into_iter().flatten().collect();
+    live.into_iter().chain(unallocated).map(rule).collect()
+}
+
+/// Masquerades a client that was sent to itself. No rule can compare two fields, but one set of equal pairs can,
+/// a byte at a time; that spares an element per endpoint. The last byte goes first, as it nearly always differs.
+fn hairpin(host: &Host, masquerade: Statement) -> Rule {
+    let (source, destination) = address_offsets(host.family);
+    let equal =
+        |index| In(Lookup(vec![Field::byte(source + index), Field::byte(destination + index)], Set::EqualBytes));
+    let bytes = (0..Source.len(host.family)).rev().map(equal);
+    [IsTranslated(true)].into_iter().chain(bytes).chain([IsLocal(Source, false), masquerade]).collect()
+}
+
+const DROP: Statement = Verdict(syntax::Verdict::Drop);
+
+fn jump(chain: &str) -> Statement {
+    Verdict(syntax::Verdict::Jump(chain.into()))
+}
+
+fn goto(chain: &str) -> Statement {
+    Verdict(syntax::Verdict::Goto(chain.into()))
+}

@@ -1,0 +1,174 @@
+//! What one family's table should hold, and how a change alters that. Nothing here talks to the kernel.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use model::{Change, FrontendKey, Host, PortId, Relay, ServicePort};
+
+use super::batch::Batch;
+use super::chains::{self, SharedChain};
+use super::edits::Edits;
+use super::placement::{Placement, Sticky, Tags};
+use super::sets::{Element, Packed, Set};
+use super::syntax::Chain;
+use super::{Options, TABLE, sources};
+use crate::stages::uses::Uses;
+
+pub type Stickies = HashMap<PortId, Arc<Sticky>>;
+
+/// Holds only what ports share, and what does not follow from a port. The ports themselves are the table's.
+pub struct Contents {
+    options: Options,
+    pub host: Arc<Host>,
+    relay: Relay,
+    pub stickies: Stickies,
+    tags: Tags,
+    shared_chains: Uses<SharedChain>,
+    cluster_ips: Uses<IpAddr>,
+    listeners: Uses<FrontendKey>,
+}
+
+impl Contents {
+    /// Ports keep the affinity numbers that they had `before`.
+    pub fn new<'a>(
+        options: Options,
+        host: Arc<Host>,
+        relay: Relay,
+        ports: &[Arc<ServicePort>],
+        before: impl Fn(&ServicePort) -> Option<&'a Sticky>,
+    ) -> Self {
+        let (stickies, tags, shared_chains, cluster_ips, mut listeners): (_, _, _, _, Uses<_>) = Default::default();
+        relay.retired.iter().for_each(|listener| listeners.count(*listener, 1));
+        let mut contents = Self { options, host, relay, stickies, tags, shared_chains, cluster_ips, listeners };
+        ports.iter().for_each(|port| contents.add(port, before(port)));
+        contents.shared_chains.settle();
+        contents.cluster_ips.settle();
+        contents.listeners.settle();
+        contents
+    }
+
+    pub fn batch(&self) -> Batch {
+        let mut batch = Batch::new(self.host.family, TABLE);
+        batch.counts = self.options.counts;
+        batch
+    }
+
+    pub fn chains(&self) -> Vec<Chain> {
+        let mut shared = Vec::from_iter(self.shared_chains.used().map(|it| it.chain(&self.host, self.options)));
+        shared.sort_unstable_by(|left, right| left.name.cmp(&right.name));
+        let mut chains = chains::fixed(&self.host, self.options);
+        chains.extend((!self.options.has_sticky_chains).then(chains::sticky_deliver));
+        chains.extend(shared);
+        chains
+    }
+
+    pub fn sets(&self) -> impl Iterator<Item = Set> + use<> {
+        self.options.sets()
+    }
+
+    /// `ports` are those that it has been given.
+    pub fn each_element<'a>(&self, ports: impl Iterator<Item = &'a Arc<ServicePort>>, mut visit: impl FnMut(Element)) {
+        chains::fixed_elements(&self.host).for_each(&mut visit);
+        self.shared_chains.used().for_each(|chain| ranges_of(&chain, &mut visit));
+        self.cluster_ips.used().map(cluster_ip).for_each(&mut visit);
+        self.listeners.used().map(guard).for_each(&mut visit);
+        ports.for_each(|port| self.placement(port).elements(self.options, &mut visit));
+    }
+
+    /// Whether the port needs one of these chains or elements.
+    pub fn needs_any(&self, port: &ServicePort, chains: &HashSet<String>, elements: &HashSet<Element>) -> bool {
+        let (placement, mut found) = (self.placement(port), false);
+        let mut check = |element| found |= elements.contains(&element);
+        placement.elements(self.options, &mut check);
+        let shared = HashSet::<_>::from_iter(placement.chains());
+        shared.iter().for_each(|chain| ranges_of(chain, &mut check));
+        found || shared.iter().any(|chain| chains.contains(&chain.name()))
+    }
+
+    pub fn set_host(&mut self, host: &Arc<Host>, edits: &mut Edits) {
+        let before = std::mem::replace(&mut self.host, host.clone());
+        let old_chains = chains::fixed(&before, self.options);
+        let fixed = chains::fixed(host, self.options).into_iter().filter(|chain| !old_chains.contains(chain));
+        let entries =
+            self.shared_chains.used().filter(|it| before.pods != host.pods && matches!(it, SharedChain::Entry(_)));
+        fixed.chain(entries.map(|it| it.chain(host, self.options))).for_each(|chain| edits.replace_chain(chain));
+        let [old, new] = [&before, host].map(|host| HashSet::<_>::from_iter(chains::fixed_elements(host)));
+        old.difference(&new).for_each(|element| edits.delete(element));
+        new.difference(&old).for_each(|element| edits.add(element));
+    }
+
+    pub fn change(&mut self, changes: &[Change], relay: &Relay, edits: &mut Edits) {
+        if self.relay.retired != relay.retired {
+            relay.retired.iter().for_each(|listener| self.listeners.count(*listener, 1));
+            let before = std::mem::replace(&mut self.relay.retired, relay.retired.clone());
+            before.into_iter().for_each(|listener| self.listeners.count(listener, -1));
+        }
+        changes.iter().for_each(|change| self.change_port(change, edits));
+        let (added, removed) = self.cluster_ips.settle();
+        added.into_iter().for_each(|address| edits.add(&cluster_ip(address)));
+        removed.into_iter().for_each(|address| edits.delete(&cluster_ip(address)));
+        let (added, removed) = self.listeners.settle();
+        added.into_iter().for_each(|listener| edits.add(&guard(listener)));
+        removed.into_iter().for_each(|listener| edits.delete(&guard(listener)));
+        let (added, removed) = self.shared_chains.settle();
+        for chain in added {
+            ranges_of(&chain, &mut |element| edits.add(&element));
+            edits.add_chain(chain.chain(&self.host, self.options));
+        }
+        for chain in removed {
+            ranges_of(&chain, &mut |element| edits.delete(&element));
+            edits.delete_chain(chain.name());
+        }
+    }
+
+    fn change_port(&mut self, change: &Change, edits: &mut Edits) {
+        let (mut unwanted, mut sticky) = (HashSet::new(), None);
+        if let Some(old) = &change.old {
+            self.placement(old).elements(self.options, &mut |element| _ = unwanted.insert(element));
+            self.count_uses(old, -1);
+            sticky = self.stickies.remove(&old.id).inspect(|sticky| self.tags.release(sticky));
+        }
+        if let Some(new) = &change.new {
+            self.add(new, sticky.as_deref());
+            self.placement(new).elements(self.options, &mut |element| {
+                if !unwanted.remove(&element) {
+                    edits.add(&element);
+                }
+            });
+        }
+        unwanted.iter().for_each(|element| edits.delete(element));
+    }
+
+    fn add(&mut self, port: &ServicePort, before: Option<&Sticky>) {
+        let is_always_relayed = port.listeners.is_some() && !self.relay.has_fallback;
+        if port.affinity_seconds.is_some() && !self.options.has_sticky_chains && !is_always_relayed {
+            self.stickies.insert(port.id.clone(), self.tags.assign(port, before).into());
+        }
+        self.count_uses(port, 1);
+    }
+
+    fn placement<'a>(&'a self, port: &'a ServicePort) -> Placement<'a> {
+        Placement::new(port, &self.relay, &self.stickies)
+    }
+
+    fn count_uses(&mut self, port: &ServicePort, by: isize) {
+        Placement::new(port, &self.relay, &self.stickies).chains().for_each(|it| self.shared_chains.count(it, by));
+        self.cluster_ips.count(port.cluster_ip, by);
+        port.listeners_in_use().for_each(|it| self.listeners.count(FrontendKey::at(it, port.id.protocol), by));
+    }
+}
+
+fn ranges_of(chain: &SharedChain, visit: &mut impl FnMut(Element)) {
+    if let SharedChain::Sources(list) = chain {
+        sources::elements(list).for_each(visit);
+    }
+}
+
+fn cluster_ip(address: IpAddr) -> Element {
+    Element::address(Set::ClusterIps, address)
+}
+
+fn guard(listener: FrontendKey) -> Element {
+    Element::member(Set::RelayPorts, Packed::frontend(&listener))
+}

@@ -1,0 +1,109 @@
+//! Reads the table in time linear in its size.
+//!
+//! A dump is quadratic, so a large set is asked for its keys one by one. They follow from the frontends: each names an
+//! entry chain, whose name tells how many slots a packet can draw. An element that no packet could reach is not seen.
+
+use std::collections::{HashMap, HashSet};
+
+use model::{Family, List};
+
+use super::chains::Reach;
+use super::elements::Visit;
+use super::kernel::Outline;
+use super::presence::LISTENER_SLOT;
+use super::sets::{Element, KeyForm, Packed, Set, Value};
+use super::syntax::Verdict;
+use super::{Error, Kernel};
+
+/// Up to this size a dump is the quicker way.
+const SMALL_SET: usize = 16_384;
+
+pub struct Crawl<'a> {
+    pub kernel: &'a mut Kernel,
+    pub family: Family,
+    pub outline: &'a Outline,
+    /// How many elements the sets should have, if that is known.
+    pub expected: &'a HashMap<Set, usize>,
+}
+
+/// A key, and the slots that lie under it.
+type Root = (Packed, Reach);
+
+impl Crawl<'_> {
+    /// Visits the frontends, and the sets that are `wanted`. Returns those that were too large to dump.
+    pub fn run(mut self, wanted: impl Fn(Set) -> bool, mut visit: impl Visit) -> Result<Vec<Set>, Error> {
+        let (mut large, mut ids, mut tokens) = (Vec::new(), HashMap::new(), HashSet::new());
+        let mut read = |crawl: &mut Self, set, keys: Option<Keys<'_>>, note: &mut dyn FnMut(&Element)| {
+            let visit = |element: Element, packets| {
+                note(&element);
+                visit(element, packets);
+            };
+            if matches!(set, Set::Frontends(_)) || wanted(set) {
+                large.extend(crawl.read(set, keys, visit)?.then_some(set));
+            }
+            Ok::<_, Error>(())
+        };
+        for form in KeyForm::ALL {
+            let mut frontends = Vec::new();
+            read(&mut self, Set::Frontends(form), None, &mut |element| {
+                if let Value::Verdict(Verdict::Goto(chain)) = &element.value {
+                    frontends.push((element.key, Reach::of(chain)));
+                }
+            })?;
+            for list in List::ALL {
+                read(&mut self, Set::Backends(form, list), Some(slots(&frontends, list)), &mut |_| {})?;
+            }
+            let sticky = HashMap::<_, _>::from_iter(frontends.into_iter().filter(|(_, reach)| reach.sticky));
+            read(&mut self, Set::StickyPorts(form), None, &mut |element| {
+                if let (Some(reach), Value::Data(id)) = (sticky.get(&element.key), &element.value) {
+                    let all: &mut Reach = ids.entry(*id).or_default();
+                    all.slots = [0, 1].map(|list| all.slots[list].max(reach.slots[list]));
+                }
+            })?;
+        }
+        let (ids, family) = (Vec::from_iter(ids), self.family);
+        for list in List::ALL {
+            let mut pairs = Vec::new();
+            read(&mut self, Set::StickySlots(list), Some(slots(&ids, list)), &mut |element| {
+                if let (Some(id), Value::Data(token)) = (element.key.read(family).tag(), &element.value) {
+                    pairs.push(Packed::default().tag(family, id).bytes(token.as_bytes()));
+                    tokens.insert(*token);
+                }
+            })?;
+            read(&mut self, Set::StickyTokens(list), Some((pairs.len(), Box::new(pairs.into_iter()))), &mut |_| {})?;
+        }
+        read(&mut self, Set::StickyBackends, Some((tokens.len(), Box::new(tokens.into_iter()))), &mut |_| {})?;
+        // Nothing tells which ranges a list has. Its name is their digest, so one that is left over does no harm.
+        read(&mut self, Set::AllowedSources, Some((0, Box::new(std::iter::empty()))), &mut |_| {})?;
+        let others = [Set::ClusterIps, Set::NodePortAddresses, Set::EqualBytes, Set::RelayPorts, Set::StickyTimeouts];
+        let counted = KeyForm::ALL.into_iter().flat_map(|form| [Set::Rejected(form), Set::Dropped(form)]);
+        for set in counted.chain(others).chain([Set::StickyIdentities]) {
+            read(&mut self, set, None, &mut |_| {})?;
+        }
+        Ok(large)
+    }
+
+    /// Returns whether the set was too large to dump.
+    fn read(&mut self, set: Set, keys: Option<Keys<'_>>, visit: impl Visit) -> Result<bool, Error> {
+        let known = [self.outline.sizes.get(&set.name()), self.expected.get(&set)].into_iter().flatten().max();
+        match keys {
+            _ if !self.outline.sets.contains_key(&set.name()) => Ok(false),
+            Some((count, keys)) if count.max(known.copied().unwrap_or(0)) > SMALL_SET => {
+                self.kernel.look_up(self.family, set, keys, visit).map(|()| true)
+            }
+            _ => self.kernel.dump_set(self.family, set, visit).map(|()| false),
+        }
+    }
+}
+
+/// With their number.
+type Keys<'a> = (usize, Box<dyn Iterator<Item = Packed> + 'a>);
+
+fn slots(roots: &[Root], list: List) -> Keys<'_> {
+    let numbers = move |reach: &Reach| {
+        let count = reach.slots[list as usize];
+        (0..if reach.sticky { 0 } else { count }).chain((reach.relayed && count > 0).then_some(LISTENER_SLOT))
+    };
+    let keys = roots.iter().flat_map(move |(key, reach)| numbers(reach).map(|slot| key.slot(slot as usize)));
+    (roots.iter().map(|(_, reach)| numbers(reach).count()).sum(), Box::new(keys))
+}

@@ -1,0 +1,92 @@
+//! Changes to a table that is serving, in up to three commits.
+//!
+//! New chains go first and unused ones last, each with its source ranges. A packet reads its rules from the generation
+//! in which it started but its elements from the current one, and must never be led to an empty chain.
+
+use std::collections::{HashMap, HashSet};
+
+use super::batch::Batch;
+use super::contents::Contents;
+use super::sets::{Element, Packed, Set};
+use super::syntax::Chain;
+
+const FIRST: usize = 0;
+const MAIN: usize = 1;
+const LAST: usize = 2;
+
+pub struct Edits {
+    pub batches: Vec<Batch>,
+    pub written_chains: Vec<Chain>,
+    pub deleted_chains: Vec<String>,
+    /// Kept while an audit is under way.
+    pub journal: Option<Journal>,
+}
+
+/// The elements that have been written since a read-back began. What it says of them is out of date.
+#[derive(Default)]
+pub struct Journal {
+    pub keys: HashSet<(Set, Packed)>,
+    pub growth: HashMap<Set, isize>,
+}
+
+impl Edits {
+    pub fn new(contents: &Contents) -> Self {
+        Self::of(Vec::from([FIRST, MAIN, LAST].map(|_| contents.batch())))
+    }
+
+    /// All in one batch, in which a refusal names its element.
+    pub fn for_trial(contents: &Contents) -> Self {
+        let mut batch = contents.batch();
+        batch.is_itemised = true;
+        Self::of(vec![batch])
+    }
+
+    fn of(batches: Vec<Batch>) -> Self {
+        Self { batches, written_chains: Vec::new(), deleted_chains: Vec::new(), journal: None }
+    }
+
+    fn batch(&mut self, turn: usize) -> &mut Batch {
+        let last = self.batches.len() - 1;
+        &mut self.batches[turn.min(last)]
+    }
+
+    pub fn add(&mut self, element: &Element) {
+        self.batch(if element.set == Set::AllowedSources { FIRST } else { MAIN }).add(element);
+        self.note(element, 1);
+    }
+
+    pub fn delete(&mut self, element: &Element) {
+        self.batch(if element.set == Set::AllowedSources { LAST } else { MAIN }).delete(element);
+        self.note(element, -1);
+    }
+
+    fn note(&mut self, element: &Element, growth: isize) {
+        if let Some(journal) = &mut self.journal {
+            journal.keys.insert((element.set, element.key));
+            *journal.growth.entry(element.set).or_default() += growth;
+        }
+    }
+
+    pub fn add_chain(&mut self, chain: Chain) {
+        self.batch(if chain.hook.is_some() { MAIN } else { FIRST }).add_chain(&chain);
+        self.written_chains.push(chain);
+    }
+
+    pub fn replace_chain(&mut self, chain: Chain) {
+        self.batch(MAIN).replace_rules(&chain);
+        self.written_chains.push(chain);
+    }
+
+    pub fn delete_chain(&mut self, name: String) {
+        self.batch(LAST).delete_chain(&name);
+        self.deleted_chains.push(name);
+    }
+
+    pub fn add_set(&mut self, set: Set) {
+        self.batch(FIRST).add_set(set);
+    }
+
+    pub fn delete_set(&mut self, name: &str) {
+        self.batch(LAST).delete_set_at_the_end(name);
+    }
+}

@@ -1,0 +1,167 @@
+//! How one Service port lies in the table: the chains that it leads to, and its elements.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use model::{Family, Frontend, List, Relay, Route, ServicePort};
+
+use super::chains::{Shape, SharedChain};
+use super::contents::Stickies;
+use super::presence::LISTENER_SLOT;
+use super::sets::{Element, KeyForm, Packed, Set, Value};
+use super::sticky_chains::{self, StickyChain};
+use super::syntax::Verdict;
+use super::{Options, sources};
+
+pub struct Placement<'a> {
+    /// Whose backends the slots hold.
+    port: Cow<'a, ServicePort>,
+    /// The same port with the relay's listeners for backends, if those go first.
+    steered: Option<ServicePort>,
+    /// A port with affinity and without this has chains of its own.
+    sticky: Option<&'a Sticky>,
+}
+
+/// The numbers by which the affinity map knows a port and its backends. They must outlive updates and restarts.
+#[derive(Clone, Debug, Default)]
+pub struct Sticky {
+    pub id: u32,
+    pub tokens: BTreeMap<SocketAddr, u32>,
+}
+
+/// The ids and tokens in use.
+#[derive(Debug, Default)]
+pub struct Tags(HashSet<u32>);
+
+impl Tags {
+    /// Random, so that what the affinity map remembers of a departed backend means nothing to a later one.
+    fn claim(&mut self, wish: Option<u32>) -> u32 {
+        let mut tag = wish.unwrap_or_else(|| fastrand::u32(..));
+        while !self.0.insert(tag) {
+            tag = fastrand::u32(..);
+        }
+        tag
+    }
+
+    /// Keeps the numbers that the port and its backends had `before`.
+    pub fn assign(&mut self, port: &ServicePort, before: Option<&Sticky>) -> Sticky {
+        let id = self.claim(before.map(|sticky| sticky.id));
+        let token = |backend| (backend, self.claim(before.and_then(|sticky| sticky.tokens.get(&backend).copied())));
+        Sticky { id, tokens: port.pool.serving().map(token).collect() }
+    }
+
+    pub fn release(&mut self, sticky: &Sticky) {
+        sticky.tokens.values().chain([&sticky.id]).for_each(|tag| _ = self.0.remove(tag));
+    }
+}
+
+impl<'a> Placement<'a> {
+    pub fn new(port: &'a ServicePort, relay: &Relay, stickies: &'a Stickies) -> Self {
+        let sticky = port.affinity_seconds.and_then(|_| stickies.get(&port.id)).map(Arc::as_ref);
+        let (port, steered) = match port.through_relay() {
+            None => (Cow::Borrowed(port), None),
+            Some(steered) if relay.has_fallback => (Cow::Owned(port.past_relay()), Some(steered)),
+            Some(steered) => (Cow::Owned(steered), None),
+        };
+        Self { port, steered, sticky }
+    }
+
+    /// The shared chains that the elements lead to, some more than once.
+    pub fn chains(&self) -> impl Iterator<Item = SharedChain> {
+        let of_frontends = self.port.frontends.iter().flat_map(|frontend| {
+            let shape = self.shape(frontend);
+            let choosers = frontend.routes.lists().map(move |list| shape.chooser(list));
+            let own = List::ALL.into_iter().filter_map(|it| self.sticky_chain(frontend, it)).map(SharedChain::Sticky);
+            let sources = frontend.allowed_sources.clone().map(SharedChain::Sources);
+            choosers.chain(own).chain(sources).chain([SharedChain::Entry(shape)])
+        });
+        of_frontends.chain(self.sticky.and(self.port.affinity_seconds).map(SharedChain::Remember))
+    }
+
+    pub fn elements(&self, options: Options, emit: &mut impl FnMut(Element)) {
+        for frontend in &self.port.frontends {
+            self.frontend_elements(frontend, emit);
+            if options.counts {
+                let (form, has) =
+                    (KeyForm::of(&frontend.key), |route| frontend.routes.cases().any(|(_, it)| it == route));
+                let sets = [
+                    (Set::Rejected(form), has(Route::Reject)),
+                    (Set::Dropped(form), has(Route::Drop) || frontend.allowed_sources.is_some()),
+                ];
+                sets.into_iter()
+                    .filter(|(_, happens)| *happens)
+                    .for_each(|(set, _)| emit(Element::member(set, Packed::frontend(&frontend.key))));
+            }
+        }
+        if let (Some(sticky), Some(seconds)) = (&self.sticky, self.port.affinity_seconds) {
+            self.sticky_elements(sticky, seconds, emit);
+        }
+    }
+
+    fn shape(&self, frontend: &Frontend) -> Shape {
+        let slots = |list| (self.port.pool.count(list) as u32).next_power_of_two();
+        Shape {
+            form: KeyForm::of(&frontend.key),
+            sources: frontend.allowed_sources.as_deref().map(sources::id),
+            sticky: self.sticky.is_some(),
+            relayed: self.steered.is_some(),
+            routes: frontend.routes,
+            slots: List::ALL.map(|list| if frontend.routes.forwards_to(list) { slots(list) } else { 0 }),
+            sticky_chains: List::ALL.map(|list| self.sticky_chain(frontend, list).map(|chain| chain.id())),
+        }
+    }
+
+    fn sticky_chain(&self, frontend: &Frontend, list: List) -> Option<StickyChain> {
+        let seconds =
+            self.port.affinity_seconds.filter(|_| self.sticky.is_none() && frontend.routes.forwards_to(list))?;
+        let tokens = self.port.pool.slots(list).map(|backend| sticky_chains::token(&self.port.id, backend)).collect();
+        Some(StickyChain { form: KeyForm::of(&frontend.key), list, seconds, tokens })
+    }
+
+    fn frontend_elements(&self, frontend: &Frontend, emit: &mut impl FnMut(Element)) {
+        let (form, key) = (KeyForm::of(&frontend.key), Packed::frontend(&frontend.key));
+        let entry = Value::Verdict(Verdict::Goto(self.shape(frontend).name()));
+        emit(Element { set: Set::Frontends(form), key, value: entry });
+
+        let backend = |list, slot, backend| {
+            let value = Value::Data(Packed::default().socket(backend));
+            Element { set: Set::Backends(form, list), key: key.slot(slot), value }
+        };
+        for list in frontend.routes.lists() {
+            let listener = self.steered.iter().flat_map(|steered| steered.pool.slots(list));
+            listener.for_each(|listener| emit(backend(list, LISTENER_SLOT as usize, listener)));
+        }
+        if let Some(sticky) = &self.sticky {
+            let id = Packed::default().tag(Family::of(self.port.cluster_ip), sticky.id);
+            return emit(Element { set: Set::StickyPorts(form), key, value: Value::Data(id) });
+        }
+        for list in frontend.routes.lists() {
+            self.port.pool.slots(list).enumerate().for_each(|(slot, address)| emit(backend(list, slot, address)));
+        }
+    }
+
+    fn sticky_elements(&self, sticky: &Sticky, seconds: u32, emit: &mut impl FnMut(Element)) {
+        let family = Family::of(self.port.cluster_ip);
+        let tag = |tag| Packed::default().tag(family, tag);
+        let remember = Value::Verdict(Verdict::Jump(SharedChain::Remember(seconds).name()));
+        emit(Element { set: Set::StickyTimeouts, key: tag(sticky.id), value: remember });
+        for list in List::ALL {
+            for (slot, backend) in self.port.pool.slots(list).enumerate() {
+                let token = sticky.tokens[&backend];
+                let value = Value::Data(tag(token));
+                emit(Element { set: Set::StickySlots(list), key: tag(sticky.id).slot(slot), value });
+                emit(Element::member(Set::StickyTokens(list), tag(sticky.id).tag(family, token)));
+            }
+        }
+        for (&backend, &token) in &sticky.tokens {
+            let value = Value::Data(Packed::default().socket(backend));
+            emit(Element { set: Set::StickyBackends, key: tag(token), value });
+            let mut keys = self.port.frontends.iter().map(|frontend| frontend.key);
+            if keys.any(|key| key.port == backend.port() && key.address.is_none_or(|it| it == backend.ip())) {
+                emit(Element::member(Set::StickyIdentities, tag(token).socket(backend)));
+            }
+        }
+    }
+}

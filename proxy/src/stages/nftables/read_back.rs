@@ -1,0 +1,170 @@
+//! Compares the kernel's table with what it should hold. This runs beside the sync loop, which may write meanwhile.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use model::{FrontendKey, Host, Relay, ServicePort};
+
+use super::chains::{self, KNOWN_LAYOUTS};
+use super::contents::{Contents, Stickies};
+use super::crawl::Crawl;
+use super::kernel::Outline;
+use super::set_types::Declaration;
+use super::sets::{Element, Packed, Set};
+use super::survey::Affinities;
+use super::{Error, Kernel, Options, TABLE, sources};
+use crate::stages::digest::Digest;
+
+/// The table as it was when the read-back began.
+pub struct Snapshot {
+    pub options: Options,
+    pub host: Arc<Host>,
+    pub relay: Relay,
+    pub ports: Vec<Arc<ServicePort>>,
+    /// `None` at a start, when they are what an earlier run has left in the kernel.
+    pub stickies: Option<Stickies>,
+    /// Large sets that hold more than packets can reach, and so must be dumped after all.
+    pub overfull: Vec<Set>,
+    /// Ends those dumps.
+    pub stop: Arc<AtomicBool>,
+}
+
+pub struct Findings {
+    /// What the kernel was compared with.
+    pub contents: Contents,
+    pub table: Found,
+}
+
+pub enum Found {
+    Nothing,
+    /// Of an unknown layout, or changed in a way that cannot be undone in place.
+    Unusable,
+    Usable(Box<Differences>),
+}
+
+#[derive(Default)]
+pub struct Differences {
+    pub outline: Outline,
+    /// Of each chain's rules.
+    pub digests: HashMap<String, Option<Digest>>,
+    pub missing: Vec<Element>,
+    pub unwanted: Vec<(Set, Packed)>,
+    /// The sets that were not dumped, with how many elements each should have.
+    pub undumped: Vec<(Set, usize)>,
+}
+
+impl Differences {
+    pub fn departed(&self, host: &Host) -> Vec<FrontendKey> {
+        let frontend = |(set, key): &(Set, Packed)| match set {
+            Set::Frontends(form) => key.read(host.family).frontend(*form),
+            _ => None,
+        };
+        self.unwanted.iter().filter_map(frontend).collect()
+    }
+}
+
+impl Snapshot {
+    pub fn compare(self, kernel: &mut Kernel) -> Result<Findings, Error> {
+        let outline = kernel.outline(self.host.family, TABLE)?;
+        let is_usable = outline.as_ref().is_some_and(|outline| self.can_use(kernel, outline));
+        let has_affinity = || self.ports.iter().any(|port| port.affinity_seconds.is_some());
+        let left = match &outline {
+            Some(outline) if is_usable && self.stickies.is_none() && has_affinity() => {
+                Affinities::read(kernel, self.host.family, outline)?
+            }
+            _ => Affinities::default(),
+        };
+        let before = |port: &ServicePort| match &self.stickies {
+            Some(stickies) => stickies.get(&port.id).map(Arc::as_ref),
+            None => left.of(port),
+        };
+        let contents = Contents::new(self.options, self.host.clone(), self.relay.clone(), &self.ports, before);
+        let table = match outline {
+            Some(outline) if is_usable => Found::Usable(self.differences(kernel, &contents, outline)?.into()),
+            Some(_) => Found::Unusable,
+            None => Found::Nothing,
+        };
+        Ok(Findings { contents, table })
+    }
+
+    /// Whether the table can be brought up to date in place, which keeps its affinity map.
+    fn can_use(&self, kernel: &mut Kernel, outline: &Outline) -> bool {
+        let family = self.host.family;
+        let fits = |set: Set| match outline.sets.get(&set.name()) {
+            Some(found) => found.works_like(Declaration::of(set, family, self.options.counts)),
+            None => set == Set::AllowedSources,
+        };
+        let known = Vec::from_iter(self.options.sets().map(Set::name).chain(sources::former_sets()));
+        // A hook cannot be changed in place.
+        let fixed = chains::fixed(&self.host, self.options);
+        let hook = |name: &String| {
+            fixed.iter().find(|it| it.name == *name).map(|it| it.hook.map(|it| (it.point as u32, it.priority)))
+        };
+        !outline.is_tampered
+            && KNOWN_LAYOUTS.iter().any(|marker| kernel.has_chain(family, TABLE, marker))
+            && self.options.sets().all(fits)
+            && outline.sets.keys().all(|name| known.contains(name))
+            && outline.chains.iter().all(|(name, found)| hook(name).is_none_or(|wanted| wanted == *found))
+    }
+
+    fn differences(&self, kernel: &mut Kernel, contents: &Contents, outline: Outline) -> Result<Differences, Error> {
+        let (family, mut digests) = (self.host.family, HashMap::new());
+        for name in outline.chains.keys() {
+            digests.insert(name.clone(), kernel.rule_digest(family, name)?);
+        }
+
+        // Hashes stand in for the elements, which would take ten times the memory.
+        let (hasher, mut sizes, mut tally) = (RandomState::new(), HashMap::new(), Tally::default());
+        let wanted = |element: &Element| hasher.hash_one((element, self.options.counts && element.set.counts()));
+        contents.each_element(self.ports.iter(), |element| {
+            *sizes.entry(element.set).or_default() += 1;
+            tally.is_present.insert(wanted(&element), false);
+        });
+        tally.unseen = tally.is_present.len();
+        let note = |tally: &mut Tally, element: Element, packets: Option<u64>| {
+            tally.found(hasher.hash_one((&element, packets.is_some())), &element);
+        };
+        let crawl = Crawl { kernel, family, outline: &outline, expected: &sizes };
+        let mut large = crawl.run(|_| true, |element, packets| note(&mut tally, element, packets))?;
+        for &set in &self.overfull {
+            if Kernel::open()?.dump_set_until(&self.stop, family, set, |it, packets| note(&mut tally, it, packets))? {
+                large.retain(|other| *other != set);
+            }
+        }
+
+        // A dump can pass over an element, and a crawl misses what lies under a missing one.
+        let mut missing = Vec::new();
+        if tally.unseen > 0 {
+            contents
+                .each_element(self.ports.iter(), |it| missing.extend((!tally.is_present[&wanted(&it)]).then_some(it)));
+        }
+        for set in contents.sets().filter(|set| outline.sets.contains_key(&set.name())) {
+            let keys = missing.iter().filter(|it| it.set == set).map(|it| it.key);
+            kernel.look_up(family, set, keys, |element, packets| note(&mut tally, element, packets))?;
+        }
+        missing.retain(|element| !tally.is_present[&wanted(element)]);
+        let undumped = large.into_iter().map(|set| (set, sizes.get(&set).copied().unwrap_or(0))).collect();
+        Ok(Differences { outline, digests, missing, unwanted: tally.unwanted, undumped })
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    /// By the hash of each element that is wanted or has been found.
+    is_present: HashMap<u64, bool>,
+    unseen: usize,
+    unwanted: Vec<(Set, Packed)>,
+}
+
+impl Tally {
+    /// An element may be found twice.
+    fn found(&mut self, hash: u64, element: &Element) {
+        match self.is_present.insert(hash, true) {
+            None => self.unwanted.push((element.set, element.key)),
+            Some(false) => self.unseen -= 1,
+            Some(true) => {}
+        }
+    }
+}

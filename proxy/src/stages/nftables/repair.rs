@@ -1,0 +1,190 @@
+//! Writes what a read-back has found to differ, and finds the ports whose rules the kernel refuses.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use model::{Change, PortId, ServicePort, Table};
+
+use super::batch::{Batch, Part};
+use super::contents::Contents;
+use super::edits::{Edits, Journal};
+use super::read_back::{Differences, Found};
+use super::sets::{Element, Set};
+use super::{Error, Kernel, Nftables, TABLE, sources};
+use crate::stages::Repair;
+use crate::stages::digest::Digest;
+
+const ELEMENTS_PER_PIECE: usize = 2048;
+
+impl Nftables {
+    /// `journal` has what was written while the kernel was read.
+    pub(super) fn mend(
+        &mut self,
+        kernel: &mut Kernel,
+        contents: &Contents,
+        table: &Table,
+        found: &Differences,
+        journal: &Journal,
+    ) -> Result<Repair, Error> {
+        let mut edits = Edits::new(contents);
+        self.edit(kernel, contents, found, &mut edits)?;
+        let wrote = self.commit(kernel, edits)? | self.retype(kernel, contents, table, &found.outline)?;
+        // Where the kernel does not count, only a write that was seen gives cause to look for more.
+        let is_overfull = |(set, expected): &&(Set, usize)| match kernel.set_size(self.family, &set.name()) {
+            Some(size) => Some(size) != expected.checked_add_signed(journal.growth.get(set).copied().unwrap_or(0)),
+            None => self.was_touched || self.overfull.contains(set),
+        };
+        self.overfull = found.undumped.iter().filter(is_overfull).map(|(set, _)| *set).collect();
+        Ok(Repair { wrote, departed: found.departed(&contents.host) })
+    }
+
+    fn edit(
+        &self,
+        kernel: &mut Kernel,
+        contents: &Contents,
+        found: &Differences,
+        edits: &mut Edits,
+    ) -> Result<(), Error> {
+        let (family, outline, chains) = (self.family, &found.outline, contents.chains());
+        let wanted = HashSet::<_>::from_iter(chains.iter().map(|chain| &chain.name));
+        // The findings may be older than a write, so whatever they say against a chain is asked again.
+        for name in outline.chains.keys().filter(|name| !wanted.contains(name) && kernel.has_chain(family, TABLE, name))
+        {
+            edits.delete_chain(name.clone());
+        }
+        for chain in chains {
+            let written = self.written.get(&chain.name).filter(|it| it.statements == Digest::default().with(&chain));
+            if written.is_some_and(|it| found.digests.get(&chain.name) == Some(&Some(it.read_back))) {
+                continue;
+            }
+            if !kernel.has_chain(family, TABLE, &chain.name) {
+                edits.add_chain(chain);
+            } else if written.is_none() || kernel.rule_digest(family, &chain.name)? != written.map(|it| it.read_back) {
+                edits.replace_chain(chain);
+            }
+        }
+        contents.sets().filter(|set| !outline.sets.contains_key(&set.name())).for_each(|set| edits.add_set(set));
+        sources::former_sets()
+            .iter()
+            .filter(|name| outline.sets.contains_key(*name))
+            .for_each(|it| edits.delete_set(it));
+        found.unwanted.iter().for_each(|(set, key)| edits.delete(&Element::member(*set, *key)));
+        found.missing.iter().for_each(|element| edits.add(element));
+        Ok(())
+    }
+
+    pub(super) fn replace(
+        &mut self,
+        kernel: &mut Kernel,
+        contents: &Contents,
+        table: &Table,
+        exists: bool,
+    ) -> Result<Repair, Error> {
+        self.written.clear();
+        self.overfull.clear();
+        // The kernel takes one piece while the next is encoded. After a failure it gets no more, and so no hooks.
+        let (pieces, encoded) = std::sync::mpsc::sync_channel(0);
+        std::thread::scope(|scope| {
+            let write = || encoded.into_iter().try_for_each(|piece| kernel.submit(piece));
+            let writer = std::thread::Builder::new().spawn_scoped(scope, write).map_err(Error::Thread)?;
+            let mut batch = contents.batch();
+            // A new table serves nothing until it has hooks, so it can be filled in pieces, which bounds memory.
+            fill(&mut batch, contents, table, exists, |batch| {
+                if !exists {
+                    _ = pieces.send(std::mem::replace(batch, contents.batch()).finish());
+                }
+            });
+            _ = pieces.send(batch.finish());
+            drop(pieces);
+            writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
+        self.note_written(kernel, contents.chains())?;
+        Ok(Repair { wrote: true, departed: Vec::new() })
+    }
+
+    /// After the repair of `found` has failed.
+    pub(super) fn culprits_of_repair(
+        &self,
+        contents: &Contents,
+        table: &Table,
+        found: &Found,
+    ) -> Option<HashSet<PortId>> {
+        let (kernel, mut edits) = (&mut *self.kernel.lock(), Edits::for_trial(contents));
+        match found {
+            // The first of its commits may have gone through.
+            Found::Usable(found) => self.edit(kernel, contents, found, &mut edits).ok()?,
+            _ => fill(&mut edits.batches[0], contents, table, kernel.has_own_table(self.family).ok()?, |_| {}),
+        }
+        blame(kernel, contents, edits, table.ports())
+    }
+
+    /// For ports that are left out.
+    pub(super) fn culprits_among(
+        &self,
+        contents: &mut Contents,
+        table: &Table,
+        ports: &[Arc<ServicePort>],
+    ) -> HashSet<PortId> {
+        let mut changes = Vec::from_iter(ports.iter().cloned().map(Change::addition));
+        let mut edits = Edits::for_trial(contents);
+        contents.change(&changes, &table.relay, &mut edits);
+        let culprits = blame(&mut self.kernel.lock(), contents, edits, ports.iter());
+        changes.iter_mut().for_each(|change| std::mem::swap(&mut change.old, &mut change.new));
+        contents.change(&changes, &table.relay, &mut Edits::new(contents));
+        culprits.unwrap_or_else(|| ports.iter().map(|port| port.id.clone()).collect())
+    }
+}
+
+/// Puts a whole new table in `batch`, and calls `piece_is_full` now and then.
+fn fill(
+    batch: &mut Batch,
+    contents: &Contents,
+    table: &Table,
+    exists: bool,
+    mut piece_is_full: impl FnMut(&mut Batch),
+) {
+    if exists {
+        batch.delete_table();
+    }
+    batch.add_table();
+    contents.sets().for_each(|set| batch.add_set(set));
+    let (hooked, plain): (Vec<_>, Vec<_>) = contents.chains().into_iter().partition(|chain| chain.hook.is_some());
+    plain.iter().for_each(|chain| batch.add_chain(chain));
+    let mut count = 0;
+    contents.each_element(table.ports(), |element| {
+        batch.add(&element);
+        count += 1;
+        if count % ELEMENTS_PER_PIECE == 0 {
+            piece_is_full(batch);
+        }
+    });
+    hooked.iter().for_each(|chain| batch.add_chain(chain));
+}
+
+/// `None` if the trial says nothing of any port.
+fn blame<'a>(
+    kernel: &mut Kernel,
+    contents: &Contents,
+    mut trial: Edits,
+    ports: impl Iterator<Item = &'a Arc<ServicePort>>,
+) -> Option<HashSet<PortId>> {
+    let (mut chains, mut elements) = (HashSet::new(), HashSet::new());
+    for (part, error) in kernel.try_out(trial.batches.pop()?).ok()? {
+        match part {
+            // These pass, and are no Service's fault.
+            _ if matches!(
+                error.kind(),
+                ErrorKind::OutOfMemory | ErrorKind::AlreadyExists | ErrorKind::ResourceBusy
+            ) =>
+            {
+                return None;
+            }
+            Part::Chain(name) => _ = chains.insert(name),
+            Part::Elements(_, only) => elements.extend(only.map(|element| *element)),
+            // Everything after a table or a set that is refused fails with it.
+            Part::Other(_) => return None,
+        }
+    }
+    Some(ports.filter(|port| contents.needs_any(port, &chains, &elements)).map(|port| port.id.clone()).collect())
+}

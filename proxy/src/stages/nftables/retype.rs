@@ -1,0 +1,60 @@
+//! Declares sets anew whose keys have types that an old `nft` cannot list. The first layout has such sets, and so does
+//! a table that was loaded from a listing. A change of `--service-metrics` is made the same way.
+
+use super::contents::Contents;
+use super::kernel::Outline;
+use super::set_types::Declaration;
+use super::sets::Set;
+use super::syntax::{Chain, Statement};
+use super::{Error, Kernel, Nftables};
+use model::Table;
+
+impl Nftables {
+    /// The kernel must hold `contents`. Returns whether anything was written.
+    pub(super) fn retype(
+        &self,
+        kernel: &mut Kernel,
+        contents: &Contents,
+        table: &Table,
+        outline: &Outline,
+    ) -> Result<bool, Error> {
+        let wanted = |set| Declaration::of(set, self.family, self.options.counts);
+        let is_mistyped = |set: &Set| outline.sets.get(&set.name()).is_some_and(|found| *found != wanted(*set));
+        let (dynamic, planned): (Vec<_>, Vec<_>) = contents.sets().filter(is_mistyped).partition(|it| it.is_dynamic());
+        let mut wrote = false;
+        // A client that is new between the reading of a dynamic set and the commit is forgotten, so that one is short.
+        for sets in [planned, dynamic].into_iter().filter(|sets| !sets.is_empty()) {
+            let (mut batch, mut afterwards) = (contents.batch(), contents.batch());
+            // A set can go only while no rule names it.
+            batch.flush_table();
+            // During the commit an update does not find the copied element, and would add a second with the same key.
+            let must_wait = |chain: &Chain| match chain.rules.concat().as_slice() {
+                [Statement::Update(key, ..)] => sets.contains(&key.1),
+                _ => false,
+            };
+            for chain in &contents.chains() {
+                if must_wait(chain) { &mut afterwards } else { &mut batch }.append_rules(chain);
+            }
+            for &set in &sets {
+                batch.delete_set(set);
+                batch.add_set(set);
+            }
+            contents.each_element(table.ports(), |element| {
+                if sets.contains(&element.set) {
+                    batch.add(&element);
+                }
+            });
+            for &set in sets.iter().filter(|set| set.is_dynamic()) {
+                kernel.dump_set(self.family, set, |element, _| batch.add(&element))?;
+            }
+            let is_done = kernel.commit_whole(batch)?;
+            if is_done {
+                kernel.commit(afterwards)?;
+            } else {
+                tracing::warn!(family = %self.family, "an old nft cannot list the table; raise net.core.wmem_max and restart");
+            }
+            wrote |= is_done;
+        }
+        Ok(wrote)
+    }
+}

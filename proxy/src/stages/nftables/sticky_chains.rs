@@ -1,0 +1,78 @@
+//! Session affinity where the kernel forbids rules to write to packets, as it does in a user namespace.
+//!
+//! Without a place to carry a token from one lookup to the next, each backend's token must stand in a rule. So each
+//! list of backends gets a chain of its own.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::batch::Batch;
+use super::chains::SharedChain;
+use super::sets::{KeyForm, Set};
+use super::syntax::Statement::{Copy, In, OneIn, Translate, Update};
+use super::syntax::{Chain, Field, Lookup, Rule, Statement, Verdict};
+use super::{Error, Kernel};
+use model::{Family, List, PortId};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct StickyChain {
+    pub form: KeyForm,
+    pub list: List,
+    pub seconds: u32,
+    /// By slot.
+    pub tokens: Arc<[u32]>,
+}
+
+/// The hashed text is part of the layout: a restart finds a backend's clients by it.
+pub fn token(port: &PortId, backend: SocketAddr) -> u32 {
+    let names = [port.service.namespace(), port.service.name(), &port.name, port.protocol.name(), &backend.to_string()];
+    let digest = Sha256::digest(names.join("/"));
+    // `nft` reads an offset as a signed number.
+    u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]]) >> 1
+}
+
+pub fn name(id: u64) -> String {
+    format!("sticky/{id:016x}")
+}
+
+impl StickyChain {
+    /// It follows from the rules, so a change makes a new chain, to which the frontends move in one commit.
+    pub fn id(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        hasher.finish()
+    }
+
+    pub fn rules(&self, family: Family) -> Vec<Rule> {
+        let client = |token| {
+            let mut key = Set::Clients.key(family);
+            key.pop();
+            Lookup([key, vec![Field::Constant(token)]].concat(), Set::Clients)
+        };
+        let rule = |test, slot, token| {
+            let key = [self.form.key(), vec![Field::Constant(slot)]].concat();
+            let backend = Lookup(key, Set::Backends(self.form, self.list));
+            vec![test, Update(client(token), None, self.seconds), Translate(backend)]
+        };
+        let (slots, count) = (|| (0..).zip(self.tokens.iter().copied()), self.tokens.len() as u32);
+        let remembered = slots().map(|(slot, token)| rule(In(client(token)), slot, token));
+        let drawn = slots().map(|(slot, token)| rule(OneIn(count - slot), slot, token));
+        // A full set ends each rule above.
+        let without_affinity = SharedChain::Pick(self.form, self.list, count.next_power_of_two()).name();
+        remembered.chain(drawn).chain([vec![Statement::Verdict(Verdict::Goto(without_affinity))]]).collect()
+    }
+}
+
+impl Kernel {
+    /// Tries such a rule, in a table that the same transaction deletes.
+    pub(super) fn forbids_writing_packets(&mut self, family: Family) -> bool {
+        let mut batch = Batch::new(family, "fairlead-trial");
+        batch.add_table();
+        batch.add_chain(&Chain::plain("trial", vec![vec![Copy(Field::Source, Field::Source)]]));
+        batch.delete_table_at_the_end();
+        matches!(self.commit(batch), Err(Error::Refused { source, .. }) if source.kind() == std::io::ErrorKind::PermissionDenied)
+    }
+}

@@ -1,0 +1,173 @@
+//! The few nftables statements that Fairlead's rules are made of, one for one with `nft`'s own syntax.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::sets::Set;
+use model::{Family, Protocol};
+
+/// A value that a rule loads from the packet or its flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Field {
+    Source,
+    /// The first so many bits of the source.
+    SourcePrefix(u8),
+    Destination,
+    /// As conntrack first saw it, whatever a rule has since written to the packet.
+    OriginalSource,
+    OriginalDestination,
+    Protocol,
+    Port,
+    /// A random number below this one.
+    Slot(u32),
+    /// This number. `nft` takes no literal in a key, but it takes a random number with one possible value.
+    Constant(u32),
+    /// This many bytes, at this offset of the network header.
+    Raw {
+        offset: u32,
+        len: u32,
+    },
+    /// A 32-bit hash of the original source, with this seed.
+    SourceHash(u32),
+    /// The slot that the packet's tag stands for.
+    TaggedSlot,
+}
+
+impl Field {
+    pub fn len(self, family: Family) -> u32 {
+        match self {
+            Self::Source
+            | Self::SourcePrefix(_)
+            | Self::Destination
+            | Self::OriginalSource
+            | Self::OriginalDestination => family.pick(4, 16),
+            Self::Protocol => 1,
+            Self::Raw { len, .. } => len,
+            Self::Port => 2,
+            Self::Slot(_) | Self::Constant(_) | Self::SourceHash(_) | Self::TaggedSlot => 4,
+        }
+    }
+
+    pub fn byte(offset: u32) -> Self {
+        Self::Raw { offset, len: 1 }
+    }
+
+    /// Whether it is a plain number to `nft`, with no type that has a name.
+    pub fn is_untyped(self) -> bool {
+        matches!(self, Self::Slot(_) | Self::Constant(_) | Self::Raw { .. } | Self::SourceHash(_) | Self::TaggedSlot)
+    }
+
+    /// In a key or a register, each field starts on a four-byte boundary.
+    pub fn padded_len(self, family: Family) -> u32 {
+        self.len(family).next_multiple_of(4)
+    }
+}
+
+pub fn netmask(family: Family, prefix_len: u8) -> IpAddr {
+    IpNet::new_assert(family.unspecified(), prefix_len).netmask()
+}
+
+/// Where the source and the destination address lie in the network header.
+pub fn address_offsets(family: Family) -> (u32, u32) {
+    family.pick((12, 16), (8, 24))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Verdict {
+    Drop,
+    Return,
+    Jump(String),
+    Goto(String),
+}
+
+/// A lookup of concatenated fields. A miss ends the rule.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lookup(pub Vec<Field>, pub Set);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Statement {
+    ProtocolIs(Protocol),
+    Within(Field, IpNet),
+    NotWithin(Field, IpNet),
+    /// Whether the routing table calls the address local.
+    IsLocal(Field, bool),
+    Interface(String),
+    InterfacePrefix(String),
+    HasMark(u32),
+    /// Whether the mark is this, and has no other bit.
+    MarkIs(u32),
+    /// Whether the bits of the packet's priority that the first number selects are the second.
+    PriorityIs(u32, u32),
+    /// True for one packet in this many, at random.
+    OneIn(u32),
+    SourcePortFrom(u16),
+    /// Whether conntrack has rewritten the flow's destination.
+    IsTranslated(bool),
+    /// Whether the packet travels the way that its flow began.
+    IsOriginal,
+    /// Whether it is the packet that begins its flow, which is the only one that nat chains see.
+    IsFirst,
+    In(Lookup),
+    NotIn(Lookup),
+
+    SetMark(u32),
+    ClearMark(u32),
+    SetPriority(u32),
+    ClearPriority(u32),
+    /// Writes the second field over the first, an address of the packet.
+    Copy(Field, Field),
+    /// Writes a map's value over an address of the packet.
+    Load(Field, Lookup),
+    /// Adds an element with this timeout, and in a map this value, or refreshes the timeout of the one that is there.
+    Update(Lookup, Option<Field>, u32),
+    Delete(Lookup, Field),
+
+    Dispatch(Lookup),
+    /// DNAT to the address and port that a map gives.
+    Translate(Lookup),
+    /// Binds the flow to the destination that it already has.
+    TranslateToItself,
+    Masquerade,
+    /// Masquerade with a source port from the first to the second.
+    MasqueradeWithin(u16, u16),
+    Reset,
+    Unreachable,
+    Verdict(Verdict),
+}
+
+pub type Rule = Vec<Statement>;
+
+/// Where a base chain sits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Hook {
+    pub nat: bool,
+    pub point: HookPoint,
+    pub priority: i32,
+}
+
+/// The discriminant is netfilter's hook number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum HookPoint {
+    Prerouting = 0,
+    Input = 1,
+    Output = 3,
+    Postrouting = 4,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Chain {
+    pub name: String,
+    pub hook: Option<Hook>,
+    pub rules: Vec<Rule>,
+}
+
+impl Chain {
+    pub fn plain(name: &str, rules: Vec<Rule>) -> Self {
+        Self { name: name.into(), hook: None, rules }
+    }
+
+    pub fn hooked(name: &str, nat: bool, point: HookPoint, priority: i32, rules: Vec<Rule>) -> Self {
+        Self { hook: Some(Hook { nat, point, priority }), ..Self::plain(name, rules) }
+    }
+}

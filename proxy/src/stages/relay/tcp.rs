@@ -1,0 +1,97 @@
+//! Relays TCP connections.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{SockRef, Socket, TcpKeepalive};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::timeout;
+
+use super::Relay;
+use super::picker::Picker;
+use super::splice::forward;
+use model::{List, Protocol};
+
+/// Every backend first gets a short try, so that a silent one costs little. The long one is for lost packets.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
+/// Outlasts one retransmission, so that a lost packet does not cost a client its affinity.
+const STICKY_PATIENCE: Duration = Duration::from_millis(1500);
+const CONNECT_LIMIT: Duration = Duration::from_secs(60);
+/// Ends connections whose peer has vanished, which would otherwise count against the limit for ever.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(120)).with_interval(Duration::from_secs(30));
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// An accepted socket inherits these options from its listener.
+pub fn tune(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&KEEPALIVE)
+}
+
+/// Connections that are open outlive this task.
+pub async fn serve(socket: Socket, relay: Arc<Relay>, picker: Arc<Picker>, list: List) {
+    let Ok(listener) = TcpListener::from_std(socket.into()) else { return };
+    loop {
+        let Ok((client, source)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let Some(admission) = relay.limits.admit_flow(Protocol::Tcp) else {
+            reset_on_close(&client);
+            continue;
+        };
+        let (relay, picker) = (relay.clone(), picker.clone());
+        tokio::spawn(async move {
+            match timeout(CONNECT_LIMIT, connect_any(&relay, &picker, list, source.ip())).await {
+                Ok(Some(backend)) => join(client, backend).await,
+                _ => reset_on_close(&client),
+            }
+            drop(admission);
+        });
+    }
+}
+
+async fn join(client: TcpStream, backend: TcpStream) {
+    let (up, down) = (forward(&client, &backend), forward(&backend, &client));
+    // A plain close would make a broken stream look complete.
+    if tokio::try_join!(up, down).is_err() {
+        reset_on_close(&client);
+        reset_on_close(&backend);
+    }
+}
+
+async fn connect_any(relay: &Relay, picker: &Picker, list: List, client: IpAddr) -> Option<TcpStream> {
+    let mut refused = HashSet::new();
+    for patience in PATIENCE {
+        let mut failed = refused.clone();
+        while let Some(backend) = picker.pick(list, client, &failed) {
+            let patience =
+                if failed.is_empty() && picker.is_sticky() { patience.max(STICKY_PATIENCE) } else { patience };
+            match timeout(patience, connect(backend, relay.mark)).await {
+                Ok(Ok(stream)) => {
+                    picker.connected(backend);
+                    return Some(stream);
+                }
+                Ok(Err(_)) => _ = refused.insert(backend),
+                Err(_) => {}
+            }
+            failed.insert(backend);
+            relay.metrics.failed_connects.inc();
+        }
+    }
+    None
+}
+
+async fn connect(backend: SocketAddr, mark: u32) -> io::Result<TcpStream> {
+    let socket = crate::node::socket_for(backend, Protocol::Tcp)?;
+    tune(&socket)?;
+    socket.set_mark(mark)?;
+    TcpSocket::from_std_stream(socket.into()).connect(backend).await
+}
+
+fn reset_on_close(stream: &TcpStream) {
+    _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}

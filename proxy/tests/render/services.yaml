@@ -1,0 +1,42 @@
+kind: Node
+metadata: {name: here}
+status: {addresses: [{type: InternalIP, address: 192.0.2.11}]}
+---
+kind: Service
+metadata: {name: web}
+spec:
+  type: LoadBalancer
+  clusterIP: 10.96.0.1
+  ports: [{name: http, port: 80, nodePort: 30080}]
+  externalIPs: [198.51.100.2]
+  externalTrafficPolicy: Local
+  healthCheckNodePort: 31000
+  loadBalancerSourceRanges: [192.0.2.0/28, 203.0.113.7/32]
+status: {loadBalancer: {ingress: [{ip: 198.51.100.1}]}}
+---
+kind: EndpointSlice
+metadata: {name: web, labels: {kubernetes.io/service-name: web}}
+addressType: IPv4
+ports: [{name: http, port: 8080}]
+endpoints: [{addresses: [10.244.1.2], nodeName: here}, {addresses: [10.244.2.2]}, {addresses: [10.244.2.3]}]
+---
+kind: Service
+metadata: {name: dns}
+spec:
+  type: LoadBalancer
+  clusterIP: 10.96.0.10
+  ports: [{port: 53, protocol: UDP}]
+  sessionAffinity: ClientIP
+  loadBalancerSourceRanges:
+    [10.1.0.0/16, 10.3.0.0/16, 10.5.0.0/16, 10.7.0.0/16, 10.9.0.0/16, 10.11.0.0/24, 10.13.0.0/24, 10.15.0.0/24, 10.17.0.0/24]
+status: {loadBalancer: {ingress: [{ip: 198.51.100.3}]}}
+---
+kind: EndpointSlice
+metadata: {name: dns, labels: {kubernetes.io/service-name: dns}}
+addressType: IPv4
+ports: [{port: 5353, protocol: UDP}]
+endpoints: [{addresses: [10.244.1.3]}, {addresses: [10.244.2.4]}]
+---
+kind: Service
+metadata: {name: empty}
+spec: {clusterIPs: [10.96.0.2, "fd00:96::2"], ports: [{port: 443}]}

@@ -1,0 +1,174 @@
+//! What could hold the sync loop up, and tables that are too large to dump.
+
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use crate::node::*;
+use crate::support::*;
+
+scenarios! {
+    a_log_that_nobody_reads_stalls_nothing: own_feature().in_one_mode(),
+    a_child_that_hangs_is_ended_and_shows_in_health: own_feature()
+        .except(|it| it.mode != Mode::Iptables(Variant::Nft), "one variant's children are like the other's"),
+    a_restored_etcd_is_noticed: own_feature().in_one_mode(),
+    a_large_table_is_taken_over_and_repaired: own_feature().nftables_only(),
+    a_large_map_is_repaired_in_steps: own_feature().except(is_not_ebpf, NOT_EBPF),
+}
+
+fn script(path: &Path, text: &str) {
+    // A file that this process had open for writing could not be run while a child of it starts.
+    let mut writer = std::process::Command::new("tee")
+        .arg(path)
+        .stdin(std::process::Stdio::piped())
+        .stdout(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    writer.stdin.take().unwrap().write_all(format!("#!/bin/sh\n{text}\n").as_bytes()).unwrap();
+    assert!(writer.wait().unwrap().success());
+    std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+fn with_ports(service: Service, count: u16) -> Service {
+    let port = |index| json!({"name": format!("p{index}"), "port": 80 + index, "protocol": "TCP"});
+    service.in_families(&[V4]).with(json!({"ports": Vec::from_iter((0..count).map(port))}))
+}
+
+fn a_log_that_nobody_reads_stalls_nothing(lab: &Lab<'_>) {
+    let (pipe, wrapper, path) = (lab.folder.join("pipe"), lab.folder.join("wrapper"), lab.folder.join("services.yaml"));
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _reader = std::fs::File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(&pipe).unwrap();
+    script(&wrapper, &format!("exec {:?} \"$@\" 2> {pipe:?}", program("fairlead")));
+    // Each address and port that the second loses is a line.
+    let addresses = json!({"externalIPs": Vec::from_iter((1..=100).map(|host| format!("203.0.113.{host}")))});
+    let rivals = ["first", "second"].map(|name| with_ports(lab.service(name, Tcp), 60).with(addresses.clone()).object);
+    let web = lab.service("web", Tcp).to(&[&lab.a]);
+    save(&path, &[&rivals[..], &web.objects()].concat());
+    let mut command = lab.subject.command_of(&wrapper, &lab.node1);
+    let proxy = Proxy::spawn(&lab.node1, command.arg("--manifests").arg(&path)).synced(&Family::ALL);
+
+    proxy.counts("fairlead_lost_log_lines_total", 1.0);
+    save(&path, &web.clone().to(&[&lab.b]).objects());
+    lab.client.reaches(&web.cluster(), &[&lab.b]);
+    assert!(proxy.stop().success());
+}
+
+fn a_child_that_hangs_is_ended_and_shows_in_health(lab: &Lab<'_>) {
+    let hung = |name: &str| lab.folder.join(format!("{name}.pid"));
+    for name in ["save", "restore"] {
+        let (real, marker) = (program(&format!("iptables-nft-{name}")), hung(name));
+        let text = format!("if [ -e {marker:?} -a ! -s {marker:?} ]; then echo $$ > {marker:?}; exec sleep 100; fi");
+        script(&lab.folder.join(real.file_name().unwrap()), &format!("{text}\nexec {real:?} \"$@\""));
+    }
+    let hang = |name, cue: &dyn Fn()| {
+        std::fs::write(hung(name), "").unwrap();
+        cue();
+        eventually("the child hangs", || {
+            std::fs::read_to_string(hung(name)).unwrap().trim().parse::<u32>().map_err(|it| it.to_string())
+        })
+    };
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).to(&[&lab.a]));
+    let mut command = lab.subject.command(&lab.node1);
+    command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).arg("--iptables-sync-period=1s");
+    command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", lab.folder.display()));
+    let proxy = Proxy::spawn(&lab.node1, &mut command).synced(&Family::ALL);
+
+    let reader = hang("save", &|| drop(lab.node1.sh("iptables-nft -t nat -N FL-STRAY")));
+    let web = lab.apply_endpoints(web.to(&[&lab.b]));
+    lab.client.reaches(&web.cluster(), &[&lab.b]);
+    let writer = hang("restore", &|| drop(lab.apply_endpoints(web.clone().to(&[&lab.a2]))));
+    lab.node1.gets_status(localhost(10256), "/livez", 503);
+    eventually("status says so", || {
+        let (status, text) = fairlead(lab, &["status"]);
+        require(status == 1 && text.contains("BEHIND"), text)
+    });
+
+    eventually_within(Duration::from_secs(30), "both are ended", || {
+        require([reader, writer].iter().all(|id| !Path::new(&format!("/proc/{id}/cwd")).exists()), "one runs")
+    });
+    proxy.logs("iptables-nft-restore did nothing for 10s");
+    lab.client.reaches(&web.cluster(), &[&lab.a2]);
+    lab.node1.gets_status(localhost(10256), "/livez", 200);
+    assert!(!lab.node1.sh("iptables-nft-save").contains("FL-STRAY"));
+}
+
+fn a_restored_etcd_is_noticed(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
+    let proxy = lab.start(&[]);
+    let later = lab.api.and_then_restore(|| {
+        let later = lab.apply(lab.service("later", Tcp).exposed().to(&[&lab.a]));
+        // Enough for the restarted server's own writes not to catch up.
+        for backend in [&lab.a2, &lab.b].repeat(25) {
+            lab.apply_endpoints(web.clone().to(&[backend]));
+        }
+        lab.client.reaches(&web.cluster(), &[&lab.b]);
+        later
+    });
+    eventually_within(Duration::from_secs(30), "the proxy has listed again", || {
+        let (status, text) = fairlead(lab, &["status"]);
+        require(status == 0 && proxy.log().matches("wound back").count() >= 2, text)
+    });
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    lab.client.reaches(&later.external(), &[lab.elsewhere]);
+}
+
+/// Endpoints that exist nowhere.
+fn fillers(hosts: std::ops::Range<u16>) -> impl Iterator<Item = Endpoint> {
+    let address = |[high, low]: [u8; 2]| PerFamily::from_fn(|_| [10, 200, high, low].into());
+    hosts.map(move |host| Endpoint { addresses: address(host.to_be_bytes()), fields: json!({}) })
+}
+
+fn a_large_table_is_taken_over_and_repaired(lab: &Lab<'_>) {
+    let path = lab.folder.join("services.yaml");
+    let [plain, sticky, gone] = ["plain", "sticky", "gone"].map(|name| with_ports(lab.service(name, Tcp), 20));
+    let (sticky, web) =
+        (sticky.sticky(600), lab.service("web", Tcp).sticky(600).to(&[&lab.a, &lab.a2, &lab.b, &lab.b2]));
+    let publish = |hosts: std::ops::Range<u16>, more: &[Value]| {
+        let large = [&plain, &sticky].map(|it| it.clone().to_endpoints(fillers(hosts.clone())).objects()).concat();
+        save(&path, &[&large, &web.objects(), more].concat());
+    };
+    let backends_of_web =
+        || [&lab.client, &lab.node1, &lab.a, &lab.a2].map(|it| Stream::open(it, web.cluster().addresses[0]).greeting);
+    publish(0..1030, &gone.to(&[&lab.a]).objects());
+    drop(start_on_manifests(lab, &path));
+    let tokens = || lab.node1.sh("nft list map ip fairlead affinity").matches(" : ").count();
+    let (chosen, remembered) = (backends_of_web(), tokens());
+
+    publish(5..905, &[]);
+    let proxy = start_on_manifests(lab, &path);
+    let sizes = || {
+        ["address-cluster-backends", "sticky-cluster-slots", "sticky-backends"]
+            .map(|map| lab.node1.sh(&format!("nft list map ip fairlead {map}")).matches(',').count() + 1)
+    };
+    assert_eq!(sizes(), [18_000, 18_004, 18_004]);
+    assert_eq!((backends_of_web(), tokens()), (chosen, remembered));
+    assert_eq!(report(lab, &["explain", "lab/plain:p7"]).0, 0);
+
+    // A hole, a slot that a packet can draw, and one that it could once the list has grown.
+    let key =
+        |slot| format!("ip fairlead address-cluster-backends '{{ {} . tcp . 87 . {slot}", plain.cluster_ips()[V4]);
+    let has = |slot| lab.node1.sh(&format!("nft get element {} }}' 2>&1 || true", key(slot))).contains("elements");
+    for (verb, slot) in [("delete", 3), ("add", 1000), ("add", 5000)] {
+        let (was_there, repairs) = (has(slot), proxy.metrics().sum("fairlead_repairs_total"));
+        lab.node1.sh(&format!("nft {verb} element {} : 10.244.1.11 . 8080 }}'", key(slot)));
+        proxy.counts("fairlead_repairs_total", repairs + 1.0);
+        assert_eq!((has(slot), was_there), (verb == "delete", verb == "delete"));
+    }
+    assert_eq!(proxy.metrics().sum("fairlead_sync_failures_total"), 0.0);
+}
+
+fn a_large_map_is_repaired_in_steps(lab: &Lab<'_>) {
+    let path = lab.folder.join("services.yaml");
+    let large = with_ports(lab.service("large", Tcp), 100).to_endpoints(fillers(0..300));
+    save(&path, &large.objects());
+    let mut command = manifests_command(lab, &path);
+    let proxy = Proxy::spawn(&lab.node1, command.arg("--iptables-sync-period=1s")).synced(&Family::ALL);
+    let count = || socket_pages(&proxy).keys().count();
+    let (pages, key) = (count(), socket_pages(&proxy).keys().last().unwrap().unwrap());
+    assert!(pages > 3000, "{pages}");
+
+    socket_pages(&proxy).remove(&key).unwrap();
+    proxy.counts("fairlead_repairs_total", 1.0);
+    assert_eq!(count(), pages);
+}
