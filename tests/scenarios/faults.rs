@@ -100,7 +100,7 @@ fn fight(lab: &Lab<'_>, mut meanwhile: impl FnMut()) {
     eventually_within(Duration::from_secs(60), "many repairs", || require(repairs() >= 15.0, "fewer"));
     holds_for(Duration::from_secs(2), "repairs come seldom", || require(repairs() <= 17.0, proxy.log()));
     // A read-back that is not counted as a repair is not backed off either.
-    let read_backs = proxy.metrics().sum("kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"}");
+    let read_backs = proxy.metrics().sum("fairlead_read_back_duration_seconds_count{ip_family=\"IPv4\"}");
     assert!(read_backs <= proxy.metrics().sum(REPAIRS) * 2.0, "{read_backs} read-backs: {}", proxy.log());
     drop(fighter);
     lab.outside.reaches(&web.balancer(), &[&lab.a]);

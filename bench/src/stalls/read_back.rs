@@ -39,7 +39,7 @@ pub fn run(api: &ControlPlane, subjects: &[Subject]) -> Section {
 fn measure(lab: &Lab<'_>, folder: &Path, row: &mut Row) -> Option<()> {
     save(folder, "bystander", [cluster::service(1).to(&[&lab.a])].into_iter());
     let mut meter = Meter::new(&lab.node1);
-    let mut start = || {
+    let start = || {
         let (cpu, mut command) = (meter.cpu(), lab.subject.command(&lab.node1));
         command.args([&Lab::cluster_cidr_flag(), "--iptables-sync-period=2s", "--manifests"]).arg(folder);
         let proxy = Proxy::spawn(&lab.node1, &mut command);

@@ -34,7 +34,7 @@ fn shape(enlarged: [usize; 2]) -> (Service, Vec<Value>) {
     service.object["status"] = json!({"loadBalancer": {"ingress": ingress}});
     let service = if enlarged.contains(&5) { service.sticky(600) } else { service };
     let each = endpoints / slices;
-    let slice = |index| {
+    let slice = |index: u32| {
         service.clone().to_endpoints(fillers(index * each..(index + 1) * each)).slices_named(&index.to_string())
     };
     let slices = (0..slices).flat_map(slice).collect();
