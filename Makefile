@@ -83,5 +83,6 @@ bench-edge: setup
 
 lint:
 	scripts/setup.sh build
+	scripts/check-imports.sh
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings

@@ -249,21 +249,19 @@ fn a_service_that_the_kernel_refuses_is_isolated(lab: &Lab<'_>) {
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
     if !lab.subject.is_iptables() {
         drop(lab.start(&[]));
-        lab.node1.sh("nft list table ip fairlead | sed '/set allowed-sources/a size 1' > /run/saved; nft delete table ip fairlead; nft -f /run/saved");
+        lab.node1.sh("nft list table ip fairlead | sed '/map sticky-address-ids/a size 1' > /run/saved; nft delete table ip fairlead; nft -f /run/saved");
     }
     let (_proxy, patterns) = start_choosy(lab, &[]);
     // As on a kernel without xt_recent.
     std::fs::write(patterns, "m recent\n").unwrap();
-    let ranges = json!({"loadBalancerSourceRanges": ["192.0.2.100/32", "192.0.2.200/32", "203.0.113.0/24"]});
-    let greedy =
-        lab.apply(lab.service("greedy", Tcp).in_families(&[V4]).exposed().sticky(60).with(ranges).to(&[&lab.a]));
+    let greedy = lab.apply(lab.service("greedy", Tcp).in_families(&[V4]).exposed().sticky(60).to(&[&lab.a]));
     assert!(lab.event(&greedy, "RefusedByKernel").contains("left out"));
     let web = lab.apply_endpoints(web.to(&[&lab.b]));
     lab.client.reaches(&web.cluster(), &[&lab.b]);
     lab.node1.gets_status(localhost(10256), "/livez", 200);
     let (status, text) = fairlead(lab, &["status"]);
     assert!(status == 1 && text.contains("lab/greedy") && text.contains("NotProgrammed"), "{text}");
-    let modest = json!({"loadBalancerSourceRanges": [], "sessionAffinity": "None", "sessionAffinityConfig": null});
+    let modest = json!({"sessionAffinity": "None", "sessionAffinityConfig": null});
     lab.outside.reaches(&lab.apply(greedy.with(modest)).balancer(), &[&lab.a]);
 }
 

@@ -209,12 +209,11 @@ pub fn kernel_state(lab: &Lab<'_>, proxy: &Proxy<'_>) -> BTreeSet<String> {
         }
     }
     if !is_not_ebpf(lab.subject) {
-        state.extend(
-            socket_pages(proxy)
-                .iter()
-                .flatten()
-                .map(|(key, page)| format!("{:x?}", (&key[..20], &key[24..], &page[4..]))),
-        );
+        // Which slot a backend has depends on what came and went before.
+        for (key, page) in socket_pages(proxy).iter().flatten() {
+            state.insert(format!("{:x?}", (&key[..20], &key[24..], &page[4..16])));
+            state.extend(page[16..].chunks(32).map(|slot| format!("{:x?}", (&key[..20], slot))));
+        }
     }
     state
 }
