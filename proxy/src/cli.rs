@@ -7,9 +7,13 @@ use clap::{Arg, Command, value_parser};
 use clap_complete::Shell;
 use tracing::{error, warn};
 
+use crate::agent;
 use crate::config::{self, Config, Mode, Task};
+use crate::handover;
+use crate::inspect;
 use crate::inspect::{FAILED, MISUSED};
-use crate::{agent, handover, inspect, log, node};
+use crate::log;
+use crate::node;
 
 /// The kubelet shows this file's text in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::{Kind, Name, Notice};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 use tracing::{debug, warn};
 
 use crate::metrics::Metrics;
-use model::{Kind, Name, Notice};
 
 /// Events past this backlog are dropped. The log and the metric still have them.
 const BACKLOG: usize = 1000;

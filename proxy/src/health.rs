@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use model::Family;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::Notify;
-
-use model::Family;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Probe {

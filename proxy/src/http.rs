@@ -13,10 +13,9 @@ use http::{HeaderValue, StatusCode, header};
 use http_body_util::Full;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use model::Protocol;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-
-use model::Protocol;
 
 /// Past this many connections on one port the oldest is closed, so idle clients cannot lock out a probe.
 const MAX_CONNECTIONS: usize = 128;

@@ -92,7 +92,7 @@ impl Scenario {
         self.differs("kube-proxy has no such feature")
     }
 
-    /// Does not depend on the data plane, so one mode is enough.
+    /// Does not depend on the mode, so one is enough.
     pub fn in_one_mode(self) -> Self {
         self.except(|subject| subject.mode != Mode::Nftables, "it does not depend on the mode")
     }

@@ -15,9 +15,14 @@ use tracing::{info, warn};
 
 use crate::config::{self, Config, Mode, Source};
 use crate::events::Reporter;
+use crate::handover;
 use crate::health::Health;
 use crate::inbox::{self, Sink};
+use crate::inspect;
+use crate::log;
 use crate::metrics::{self, Metrics};
+use crate::node;
+use crate::serve;
 use crate::serve::BindError;
 use crate::source::watch::Watches;
 use crate::source::{self, Freshness};
@@ -25,7 +30,6 @@ use crate::stages::flows::Sweeper;
 use crate::stages::{self, Builder, iptables};
 use crate::sync::{Lane, Progress, Role, SyncLoop};
 use crate::view::View;
-use crate::{handover, inspect, log, node, serve};
 
 /// How long a stop waits for the write and the sweep that are under way, and for relayed connections.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);

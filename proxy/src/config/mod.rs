@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use ::ebpf::edge::Hook;
 use clap::ArgMatches;
+use model::{Detector, Dialect, NodePortSelector, Settings};
 use serde_json::Value;
 
 pub use self::choices::{Encoding, Mode, Scope, Variant};
@@ -22,7 +23,6 @@ pub use self::flags::{normalise, with_flags, with_some_flags};
 use self::given::Given;
 pub use self::port_range::{PortRange, PortRangeError};
 use self::values::*;
-use model::{Detector, Dialect, NodePortSelector, Settings};
 
 const LOCALHOST_GATE: &str = "KubeProxyNFTablesLocalhostNodePorts";
 const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";

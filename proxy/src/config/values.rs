@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ipnet::IpNet;
-
 use model::{Family, NodePortSelector, parse_cidr, parse_ip};
 
 type Parsed<T> = Result<T, &'static str>;

@@ -5,12 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use model::Protocol;
 use nfnetlink::{Attributes, Request, Socket};
 use tracing::info;
 
 use super::Error;
 use crate::node::addresses;
-use model::Protocol;
 
 const ATTEMPTS: usize = 100;
 const LINK: &str = "kube-ipvs0";

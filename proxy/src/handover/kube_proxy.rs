@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use model::Family;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::config::Config;
 use crate::node::sockets;
-use model::Family;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 const MAX_ANSWER_LEN: u64 = 4 << 20;

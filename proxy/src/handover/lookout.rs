@@ -1,8 +1,9 @@
 //! Looks for signs of a kube-proxy, at a cost that does not grow with the rules.
 
+use model::{Family, PerFamily};
+
 use crate::stages::iptables::{Commands, Variant, legacy, target_of};
 use crate::stages::nftables::Kernel;
-use model::{Family, PerFamily};
 
 /// The jump to it is the sign. The chain itself stays after a take-over if another program leads to it.
 const SERVICES: &str = "KUBE-SERVICES";

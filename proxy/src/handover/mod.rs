@@ -11,6 +11,7 @@ mod uninstall;
 
 use std::io;
 
+use model::Family;
 use tracing::{info, warn};
 
 use self::iptables::Removed;
@@ -19,12 +20,12 @@ pub use self::sentry::Sentry;
 pub use self::take_over::TakeOver;
 pub use self::uninstall::uninstall;
 use crate::config::Config;
+use crate::node;
 use crate::node::lock::WriterLock;
+use crate::stages;
 use crate::stages::iptables::{Commands, LOOPBACK_GUARD, ROUTE_LOCALNET, Table, Variant};
 use crate::stages::nftables::Kernel;
 use crate::stages::survey::Surveyor;
-use crate::{node, stages};
-use model::Family;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use model::{Family, PerFamily};
 use tracing::warn;
 
 use super::latecomer::Before;
@@ -13,7 +14,6 @@ use super::take_over::TakeOver;
 use crate::health::Obstacle;
 use crate::stages::nftables::{Error, Kernel};
 use crate::stages::survey::Surveyor;
-use model::{Family, PerFamily};
 
 const TICK: Duration = Duration::from_millis(500);
 const BUSY_TICK: Duration = Duration::from_millis(200);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::{Family, Host, NodePortAddresses};
 use tracing::{info, warn};
 
 use super::iptables::Removed;
@@ -13,7 +14,6 @@ use crate::health::Obstacle;
 use crate::metrics;
 use crate::stages::flows::Sweeper;
 use crate::view::View;
-use model::{Family, Host, NodePortAddresses};
 
 const FIRST_RETRY: Duration = Duration::from_millis(160);
 /// kube-proxy refuses to start with these values, and may share the file.

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use model::Family;
 use tracing::info;
 
 use super::{Error, kube_proxy, remove_leftovers};
 use crate::config::Config;
 use crate::node::lock::WriterLock;
 use crate::stages::survey::Surveyor;
-use model::Family;
 
 const RETRY: Duration = Duration::from_millis(500);
 

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use model::Family;
 use serde::Serialize;
 
 use super::services::Place;
 use super::{Report, table};
 use crate::stages::Error;
 use crate::stages::survey::{self, Surveyor};
-use model::Family;
 
 #[derive(Serialize)]
 pub struct Dump {

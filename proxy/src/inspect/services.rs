@@ -3,11 +3,11 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use model::{Family, Frontend, FrontendKey, Protocol, ServicePort};
 use serde::{Deserialize, Serialize};
 
 use super::{Report, table};
 use crate::view::View;
-use model::{Family, Frontend, FrontendKey, Protocol, ServicePort};
 
 #[derive(Serialize, Deserialize)]
 pub struct Services {

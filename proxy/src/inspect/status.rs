@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use model::{Family, Notice};
 use serde::{Deserialize, Serialize};
 
 use super::{Report, table};
 use crate::health::FamilyHealth;
 use crate::view::View;
-use model::{Family, Notice};
 
 /// A change that has waited this long is no longer merely on its way.
 const BEHIND_SECONDS: f64 = 2.0;

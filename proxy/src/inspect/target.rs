@@ -2,9 +2,8 @@
 
 use std::net::SocketAddr;
 
-use serde::{Deserialize, Serialize};
-
 use model::Protocol;
+use serde::{Deserialize, Serialize};
 
 use super::protocol::Named;
 

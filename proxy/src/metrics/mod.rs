@@ -5,6 +5,7 @@ mod process;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use model::{Family, Protocol};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family as Labelled;
@@ -13,7 +14,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::config::Mode;
-use model::{Family, Protocol};
 
 /// Label values are constants, so no text from the cluster reaches a label here.
 type Labels<const N: usize> = [(&'static str, &'static str); N];

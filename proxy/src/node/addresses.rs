@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use model::Update;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::route::RouteAttribute;
 use rtnetlink::{Handle, MulticastGroup};
 use tracing::warn;
 
 use crate::inbox::Sink;
-use model::Update;
 
 /// Bounds the work when addresses change in a storm, as each pod's interface brings a link-local one.
 const PAUSE: Duration = Duration::from_millis(50);

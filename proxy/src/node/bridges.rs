@@ -1,10 +1,9 @@
 //! Warns of a bridge that hides pods' replies from the rules.
 
 use futures_util::TryStreamExt;
+use model::Family;
 use netlink_packet_route::link::{InfoKind, InfoPortKind, LinkAttribute, LinkInfo, LinkMessage};
 use tracing::warn;
-
-use model::Family;
 
 const INTERVAL: std::time::Duration = std::time::Duration::from_secs(30);
 

@@ -10,9 +10,8 @@ pub mod tuning;
 use std::io;
 use std::net::SocketAddr;
 
-use socket2::{Domain, Socket, Type};
-
 use model::{Family, Protocol};
+use socket2::{Domain, Socket, Type};
 
 /// Whether the kernel has this family switched on.
 pub fn supports(family: Family) -> bool {

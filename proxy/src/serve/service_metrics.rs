@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
 
+use model::{Family, Name, PortId, ServicePort};
 use tracing::warn;
 
 use crate::stages::PortStatus;
 use crate::stages::survey::{Count, Outcome, Survey};
 use crate::view::View;
-use model::{Family, Name, PortId, ServicePort};
 
 #[derive(Default)]
 pub struct Totals {

@@ -4,10 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
+use model::{Kind, Name, Object, Update};
 use smallvec::SmallVec;
 use tracing::warn;
-
-use model::{Kind, Name, Object, Update};
 
 /// Files are known by their path. Of several that define one object, the first by path counts.
 #[derive(Default)]

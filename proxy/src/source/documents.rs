@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use model::{Kind, Object};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
@@ -10,7 +11,6 @@ use serde_saphyr::Spanned;
 use super::Readable;
 use super::api;
 use super::spelling;
-use model::{Kind, Object};
 
 pub const MAX_FILE_LEN: usize = 512 << 20;
 /// A generated file repeats its slip in every object.

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use model::Kind;
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Freshness {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use inotify::{EventMask, Inotify, WatchMask};
+use model::Update;
 use nix::poll::{PollFd, PollFlags, poll};
 use tracing::{info, warn};
 
@@ -17,7 +18,6 @@ use super::catalogue::Catalogue;
 use super::documents::Contents;
 use super::{Freshness, documents};
 use crate::inbox::Sink;
-use model::Update;
 
 /// Catches what inotify cannot see: a replaced folder, or a link's target elsewhere.
 const POLL_MILLISECONDS: u16 = 1000;

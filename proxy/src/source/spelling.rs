@@ -1,8 +1,7 @@
 //! Finds near misses of kinds and fields in manifests. Names that resemble nothing pass, as a newer API may have them.
 
-use serde_json::{Map, Value};
-
 use model::Kind;
+use serde_json::{Map, Value};
 
 /// A place in an object, with lists left out of its path, and the names that the API has there.
 type Place = (&'static str, &'static str);

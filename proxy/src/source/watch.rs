@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use kube::core::params::{ListParams, VersionMatch, WatchParams};
+use model::{Kind, Name, Object, Update};
 use tracing::{debug, info, warn};
 
 use super::reduce::label_selector;
@@ -14,7 +15,6 @@ use super::wire::{Error, Reader};
 use super::{Freshness, Readable, api};
 use crate::config::Encoding;
 use crate::inbox::Sink;
-use model::{Kind, Name, Object, Update};
 
 /// How long the server may take to begin an answer, or to go on with a list.
 const PATIENCE: Duration = Duration::from_secs(30);

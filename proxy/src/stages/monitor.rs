@@ -2,10 +2,9 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use model::{Family, PerFamily};
 use nfnetlink::{Error, Message, Request, Socket};
 use nix::libc;
-
-use model::{Family, PerFamily};
 
 use super::Drift;
 

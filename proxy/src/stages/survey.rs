@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
 
+use model::{Family, FrontendKey};
+
 use super::Error;
 use super::iptables::Commands;
 use super::nftables::{self, Kernel};
 use crate::config::Variant;
-use model::{Family, FrontendKey};
 
 /// One family's frontends, each with its counters. Every backend has one, if only at zero.
 pub type Survey = BTreeMap<FrontendKey, Vec<Count>>;

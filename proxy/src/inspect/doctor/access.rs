@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::Kind;
 use serde_json::{Value, json};
 
 use super::Finding;
 use crate::config::{Config, Source};
 use crate::metrics::Metrics;
 use crate::source::{api, client};
-use model::Kind;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const REACH: &str =

@@ -1,10 +1,12 @@
 //! The node's settings, and other proxies' rules.
 
+use model::Family;
+
 use super::Finding;
 use crate::config::Config;
+use crate::handover;
+use crate::node;
 use crate::stages::nftables::Kernel;
-use crate::{handover, node};
-use model::Family;
 
 /// Bursts fill what is left of the table.
 const CROWDED: f64 = 0.8;

@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use model::{Family, Protocol};
+
 use super::routes::{Router, Way};
 use super::rules::{Hook, Packet};
 use super::traffic::{Connection, Origin, Traffic};
-use model::{Family, Protocol};
 
 /// Addresses for documentation, which no rule or route should single out.
 const STRANGERS: (Ipv4Addr, Ipv6Addr) =

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use model::{Change, Dialect, Family, Model, Update};
 use nix::sched::{CloneFlags, unshare};
 
 use super::Finding;
@@ -9,9 +10,9 @@ use crate::config::Variant;
 use crate::config::{Config, Mode};
 use crate::health::Health;
 use crate::metrics::Metrics;
+use crate::node;
+use crate::source::documents;
 use crate::stages::{Builder, Purpose, Stages};
-use crate::{documents, node};
-use model::{Change, Dialect, Family, Model, Update};
 
 /// Uses every kind of rule.
 const SAMPLE: &str = "

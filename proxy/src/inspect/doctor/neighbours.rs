@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use model::Family;
+
 use super::journeys::Journeys;
 use super::rules::Rules;
 use super::traffic::Traffic;
@@ -11,7 +13,6 @@ use crate::config::{Config, Mode};
 use crate::inspect::Request;
 use crate::inspect::admin;
 use crate::node;
-use model::Family;
 
 const MAX_NAMED: usize = 4;
 

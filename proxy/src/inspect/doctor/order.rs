@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 
+use model::Family;
+
 use super::Finding;
 use super::journeys::Journeys;
 use super::neighbours::some_of;
 use super::rules::{Base, DNAT_PRIORITY, End, Hook, Packet, Rules, Table, Walk};
 use super::traffic::{Dialled, Traffic};
 use crate::config::Mode;
-use model::Family;
 
 const CHECK: &str = "nat order";
 

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use model::{Class, Family, FrontendKind, Host, Model, PodMatch, Protocol, Route, ServicePort};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Mode, Scope};
 use crate::node;
 use crate::stages::edge;
 use crate::view::View;
-use model::{Class, Family, FrontendKind, Host, Model, PodMatch, Protocol, Route, ServicePort};
 
 /// Of each kind in each family. Every one costs a walk through the firewall.
 const MAX_CONNECTIONS: usize = 256;

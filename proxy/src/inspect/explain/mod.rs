@@ -6,13 +6,13 @@ mod witness;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-pub use self::report::Explanation;
-use self::report::{Action, Excluded, Finding, Way};
-use super::services::Entry;
-use super::target::Target;
 use model::{Class, Family, Frontend, Host, Model, Name, Packet, Protocol, Route, ServicePort, Table, Verdict};
 
+pub use self::report::Explanation;
+use self::report::{Action, Excluded, Finding, Way};
 use super::protocol::Named;
+use super::services::Entry;
+use super::target::Target;
 use crate::node::addresses;
 use crate::stages::PortStatus;
 use crate::view::View;

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use conntrack::{Filter, Table};
+use model::Family;
 
 use super::Match;
 use super::report::{Flow, Kernel};
 use crate::inspect::table;
 use crate::stages::survey::{self, Surveyor};
-use model::Family;
 
 const MAX_FLOWS_SHOWN: usize = 10;
 

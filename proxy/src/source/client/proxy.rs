@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
+use model::parse_cidr;
 use tracing::warn;
 
 use super::Error;
 use super::url::Url;
-use model::parse_cidr;
 
 pub fn parse(text: &str) -> Result<Url, Error> {
     Url::parse(text, &["http", "https", "socks5", "socks5h"]).map_err(Error::Proxy)

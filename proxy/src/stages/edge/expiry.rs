@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ebpf::edge::{Entry, Flows, Phase};
+use model::{Fate, Flow, Protocol, Table};
 
 use crate::node;
-use model::{Fate, Flow, Protocol, Table};
 
 /// Later than a live backend would answer, and before the client's first retransmission at one second.
 pub const CONNECT_PATIENCE: Duration = Duration::from_millis(400);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebpf::edge::{Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
+use model::{Family, PerFamily, Table};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::{info, warn};
 
@@ -19,7 +20,6 @@ use crate::config::Config;
 use crate::metrics::{self, Metrics};
 use crate::node;
 use crate::stages::{Error, Tables};
-use model::{Family, PerFamily, Table};
 
 /// A fifth of the lease.
 const TICK: Duration = Duration::from_millis(200);

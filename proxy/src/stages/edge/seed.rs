@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use conntrack::{Filter, Table};
 use ebpf::edge::{Flows, Ports};
-
 use model::{Family, FrontendKey, Protocol};
 
 #[derive(Default)]

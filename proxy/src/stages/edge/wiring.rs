@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use ebpf::edge::{Device, EdgePath, Hook, XdpAbilities};
+use model::{Family, PerFamily};
 use tracing::{info, warn};
 
 use super::devices::Link;
 use super::xdp;
-use model::{Family, PerFamily};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Status {

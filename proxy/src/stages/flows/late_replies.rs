@@ -8,9 +8,9 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use conntrack::{Filter, Flow, Table};
+use model::{Family, Protocol};
 
 use crate::node;
-use model::{Family, Protocol};
 
 /// The pauses before each look.
 const PAUSES: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(2)];

@@ -4,6 +4,7 @@ use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use model::Family;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -12,7 +13,6 @@ use super::hooks::Hook;
 use super::{Error, Variant, hangs, legacy};
 use crate::stages::nftables::ForeignRule;
 use crate::stages::survey::Survey;
-use model::Family;
 
 const LOCK_WAIT: &str = "--wait=5";
 const LIMIT: Duration = Duration::from_secs(120);

@@ -3,12 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use model::{Family, Host, NodePortAddresses, PodMatch, Protocol};
 
 use super::accounting::{self, INVALID_DROPS, LOCALHOST_NODE_PORTS};
 use super::chain::{Chain, Table};
 use super::hooks::{ACCEPTS, REFUSE};
 use super::tree::Tree;
-use model::{Family, Host, NodePortAddresses, PodMatch, Protocol};
 
 // The prefixes of the three trees.
 pub const TRANSLATIONS: &str = "FL-TO";

@@ -4,10 +4,10 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
+use model::{Family, Protocol};
 use nix::libc;
 
 use super::chain::Table;
-use model::{Family, Protocol};
 
 const GET_INFO: libc::c_int = 64;
 const GET_ENTRIES: libc::c_int = 65;

@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use model::{Class, Frontend, FrontendKey, Host, List, Protocol, Route, Routes, ServicePort, SourceRanges};
 use sha2::{Digest, Sha256};
 
 use super::chain::{Chain, Table};
 use super::fixed::{MASQUERADE, MASQUERADE_UNLESS_POD, PORTMAP_MARK, REJECT, SOURCES, pod_test};
 use super::saved::without_target;
-use model::{Class, Frontend, FrontendKey, Host, List, Protocol, Route, Routes, ServicePort, SourceRanges};
 
 /// iptables' own limit is 255 bytes.
 const MAX_COMMENT_LEN: usize = 200;

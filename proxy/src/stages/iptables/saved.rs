@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
+use model::{FrontendKey, Protocol, parse_cidr};
+
 use super::chain::Table;
 use super::fixed::{REFUSALS, REJECT, SOURCES, TRANSLATIONS};
 use super::hooks::{self, BUILT_IN};
 use super::rules::is_ours;
 use crate::stages::digest::Digest;
 use crate::stages::survey::{Count, Outcome, Survey};
-use model::{FrontendKey, Protocol, parse_cidr};
 
 #[derive(Debug, Default)]
 pub struct Saved {

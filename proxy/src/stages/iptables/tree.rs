@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::chain::Chain;
 use model::{Family, FrontendKey, Protocol};
+
+use super::chain::Chain;
 
 const DEPTH: usize = 3;
 

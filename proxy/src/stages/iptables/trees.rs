@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use model::{Family, Host, ServicePort, SourceRanges};
+
 use super::chain::{Chain, Table};
 use super::fixed::{self, Guards};
 use super::rules;
 use super::tree::Tree;
-use model::{Family, Host, ServicePort, SourceRanges};
-
 use crate::stages::uses::Uses;
 
 pub struct Trees {

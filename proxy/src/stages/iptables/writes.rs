@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use model::{Family, PerFamily};
 use nfnetlink::Message;
 use nix::libc::NFT_MSG_DELTABLE;
 use parking_lot::Mutex;
@@ -13,7 +14,6 @@ use super::legacy::{self, Footprint};
 use super::{Error, Variant};
 use crate::stages::monitor::{Monitor, Touched};
 use crate::stages::nftables::is_about;
-use model::{Family, PerFamily};
 
 #[derive(Clone)]
 pub enum Writes {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use model::{Change, HealthCheck, Name, Notice, ServicePort, Table};
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use tokio::runtime::Handle;
@@ -13,7 +14,6 @@ use tokio::task::JoinHandle;
 use crate::health::Health;
 use crate::http::{self, Response};
 use crate::stages::{Drift, Error, Stage};
-use model::{Change, HealthCheck, Name, Notice, ServicePort, Table};
 
 pub struct HealthChecks {
     runtime: Handle,

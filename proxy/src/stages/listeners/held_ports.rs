@@ -5,9 +5,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use socket2::Socket;
-
 use model::{Change, Family, FrontendKey, Notice, Protocol, ServicePort, Table};
+use socket2::Socket;
 
 use crate::stages::{Drift, Error, Stage};
 

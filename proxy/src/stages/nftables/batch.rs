@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::rc::Rc;
 
+use model::Family;
 use nfnetlink::Request;
 use nftnl::nftnl_sys::*;
 use nftnl::{ChainType, Hook, MsgType, NlMsg};
@@ -16,7 +17,6 @@ use super::kernel::{nfta, request};
 use super::set_types::{Declaration, len_of, user_data};
 use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
 use super::syntax::{Chain, HookPoint, Verdict};
-use model::Family;
 
 /// The user data of each rule. `nft` skips a record of this type and never writes one, so an edited rule lacks it.
 pub const SIGNATURE: [u8; 4] = [0xf1, 2, b'F', b'L'];

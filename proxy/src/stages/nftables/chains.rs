@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ebpf::edge::Ports;
+use model::{Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes, SourceRanges};
 
 use super::sets::{Element, KeyForm, Packed, Set};
 use super::sticky_chains::{self, StickyChain};
@@ -10,7 +11,6 @@ use super::syntax::Field::*;
 use super::syntax::Statement::{self, *};
 use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets};
 use super::{Options, gate, presence, sources, tags};
-use model::{Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes, SourceRanges};
 
 /// An empty chain that names the version of the table's layout.
 pub const LAYOUT_MARKER: &str = "layout-3";

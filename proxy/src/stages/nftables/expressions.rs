@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 
 use ipnet::IpNet;
+use model::Family;
 use nftnl::expr::{self, Bitwise, Cmp, CmpOp, Conntrack, ConntrackStatus, Immediate, Meta, Payload, Register};
 use nftnl::nftnl_sys::*;
 use nftnl::{ProtoFamily, Rule};
@@ -14,7 +15,6 @@ use super::ffi::Custom;
 use super::sets::Packed;
 use super::syntax::{Field, Lookup, Statement, Verdict, address_offsets, netmask};
 use super::tags;
-use model::Family;
 
 /// The first 32-bit register, where the one that nftnl's own expressions use begins. Concatenations run on from it.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;

@@ -2,13 +2,13 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use model::Family;
 use nfnetlink::Attributes;
 use nix::libc;
 
 use super::batch::{Batch, SIGNATURE};
 use super::kernel::{nfta, request};
 use super::{Error, Kernel};
-use model::Family;
 
 #[derive(Debug)]
 pub struct ForeignRule {

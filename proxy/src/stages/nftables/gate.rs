@@ -4,11 +4,12 @@
 //! on a packet that carries a token, which the gate puts on. The gate lies in kube-proxy's own table, under names
 //! that kube-proxy takes for stale chains of its own, so from 1.29 on its start removes the gate.
 
+use model::Family;
+
 use super::batch::Batch;
 use super::syntax::Statement::{ClearPriority, PriorityIs, SetPriority};
 use super::syntax::{Chain, HookPoint, Rule};
 use super::{Error, KUBE_PROXY, Kernel};
-use model::Family;
 
 /// Bits of the packet's priority, as the mark's belong to others. The edge path's tags and the usual traffic classes
 /// leave them clear. A packet that has some of them already gets no token, and is translated by the later hook.

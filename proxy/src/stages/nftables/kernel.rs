@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
+use model::Family;
 use nfnetlink::{Attributes, Message, Request, Socket};
 use nix::libc;
 
@@ -12,7 +13,6 @@ use super::set_types::Declaration;
 use super::{Error, TABLE, split};
 use crate::stages::digest::Digest;
 use crate::stages::monitor::{self, Monitor, Touched};
-use model::Family;
 
 /// Attribute numbers, from linux/netfilter/nf_tables.h.
 pub(super) mod nfta {

@@ -5,11 +5,12 @@
 
 use std::io::ErrorKind;
 
+use model::Family;
+
 use super::batch::Batch;
 use super::syntax::Statement::{self, ClearPriority, IsFirst, PriorityIs, SetPriority};
 use super::syntax::{Chain, HookPoint};
 use super::{Error, Kernel};
-use model::Family;
 
 pub(super) const TABLE: &str = "fairlead-relay";
 /// Bits of the packet's priority, beside the gate's. A packet that has some of them already passes the relay by.

@@ -1,13 +1,14 @@
 //! Declares sets anew whose keys have types that an old `nft` cannot list. The first layout has such sets, and so does
 //! a table that was loaded from a listing. A change of `--service-metrics` is made the same way.
 
+use model::Table;
+
 use super::contents::Contents;
 use super::kernel::Outline;
 use super::set_types::Declaration;
 use super::sets::Set;
 use super::syntax::{Chain, Statement};
 use super::{Error, Kernel, Nftables};
-use model::Table;
 
 impl Nftables {
     /// The kernel must hold `contents`. Returns whether anything was written.

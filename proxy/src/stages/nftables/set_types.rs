@@ -1,10 +1,10 @@
 //! How a set is declared: to the kernel, and in the user data from which `nft` learns to print it.
 
+use model::Family;
 use nix::libc;
 
 use super::sets::{Set, Values};
 use super::syntax::Field;
-use model::Family;
 
 /// What the kernel keeps of a set's declaration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::syntax::{Field, Verdict, address_offsets};
 use model::{Family, FrontendKey, List, Protocol};
+
+use super::syntax::{Field, Verdict, address_offsets};
 
 /// How many clients' affinities a family remembers. Further clients are served without affinity.
 pub const AFFINITY_CAPACITY: u32 = 262_144;

@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use model::{Family, List, PortId};
 use sha2::{Digest, Sha256};
 
 use super::batch::Batch;
@@ -15,7 +16,6 @@ use super::sets::{KeyForm, Set};
 use super::syntax::Statement::{Copy, In, OneIn, Translate, Update};
 use super::syntax::{Chain, Field, Lookup, Rule, Statement, Verdict};
 use super::{Error, Kernel};
-use model::{Family, List, PortId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StickyChain {

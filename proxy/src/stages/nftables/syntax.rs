@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::{Family, Protocol};
 
 use super::sets::Set;
-use model::{Family, Protocol};
 
 /// A value that a rule loads from the packet or its flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

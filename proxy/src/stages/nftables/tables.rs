@@ -1,8 +1,9 @@
 //! Whole tables: kube-proxy's, and Fairlead's own when another mode takes over.
 
+use model::Family;
+
 use super::batch::Batch;
 use super::{Error, KUBE_PROXY, Kernel, TABLE, gate};
-use model::Family;
 
 impl Kernel {
     pub fn has_own_table(&mut self, family: Family) -> Result<bool, Error> {

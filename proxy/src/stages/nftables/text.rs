@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::IpAddr;
 
+use model::{Family, Protocol, Table};
+
 use super::contents::Contents;
 use super::sets::{AFFINITY_CAPACITY, Element, Packed, Set, Value, Values};
 use super::syntax::{Chain, Field, Lookup, Statement, Verdict, netmask};
 use super::{KUBE_PROXY, Options, TABLE, gate, presence, tags};
-use model::{Family, Protocol, Table};
 
 pub fn render(table: &Table, options: Options) -> String {
     let (printer, mut ports) = (Printer(table.host.family), Vec::from_iter(table.ports().cloned()));

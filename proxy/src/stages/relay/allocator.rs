@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use model::Protocol;
 use socket2::Socket;
 
 use crate::config::PortRange;
-use model::Protocol;
 
 const BACKLOG: i32 = 4096;
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::Protocol;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::metrics::Metrics;
-use model::Protocol;
 
 /// Two sockets, and a pipe for each direction.
 const TCP_DESCRIPTORS: u32 = 6;

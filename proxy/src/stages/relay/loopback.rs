@@ -5,12 +5,12 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use model::{Change, List, Notice, Protocol, ServicePort, Table};
 use tokio::task::JoinHandle;
 
 use super::picker::Picker;
 use super::{Relay, tcp};
 use crate::stages::{Error, Stage};
-use model::{Change, List, Notice, Protocol, ServicePort, Table};
 
 pub struct Loopback {
     relay: Arc<Relay>,

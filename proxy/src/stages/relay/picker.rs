@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use model::{List, ServicePort};
 use parking_lot::Mutex;
 
 use crate::stages::survey::{Count, Outcome};
-use model::{List, ServicePort};
 
 /// How many clients' affinities one Service port remembers. Further clients are served without affinity.
 const MAX_CLIENTS: usize = 65_536;

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use model::{List, Protocol};
 use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
@@ -13,7 +14,6 @@ use tokio::time::timeout;
 use super::Relay;
 use super::picker::Picker;
 use super::splice::forward;
-use model::{List, Protocol};
 
 /// Every backend first gets a short try, so that a silent one costs little. The long one is for lost packets.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use model::{List, Protocol};
 use parking_lot::Mutex;
 use socket2::{SockRef, Socket};
 use tokio::io::Interest;
@@ -19,7 +20,6 @@ use tokio::time::{Instant, timeout_at};
 use super::Relay;
 use super::limits::Admission;
 use super::picker::Picker;
-use model::{List, Protocol};
 
 /// As in conntrack, an exchange that is over within [`STREAM_AGE`] is forgotten after this long. A later reply
 /// could no longer be given the address that was dialled.

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use ipnet::IpNet;
+use model::{Family, PerFamily};
 use netlink_packet_route::rule::{RuleAttribute, RuleFlags, RuleMessage};
 use nix::libc::{EAFNOSUPPORT, EOPNOTSUPP};
 use parking_lot::Mutex;
 use rtnetlink::{Handle, IpVersion, MulticastGroup};
 use tracing::warn;
-
-use model::{Family, PerFamily};
 
 /// Bounds the work where each pod has a rule.
 const PAUSE: Duration = Duration::from_millis(100);

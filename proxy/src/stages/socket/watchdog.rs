@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebpf::socket::{Report, Reports};
+use model::Update;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -14,7 +15,6 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::inbox::Sink;
-use model::Update;
 
 /// Bounds the work under heavy traffic. What overflows the ring meanwhile is only a smaller sample.
 const PAUSE: Duration = Duration::from_millis(50);

@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use model::{Family, Protocol};
 use nix::libc;
 
 use super::packet::{STATUS_DNAT, address_bits};
 use super::{Action, Base, DNAT_PRIORITY, Field, Hook, Rule, Table, Term, Test};
 use super::{first_bytes, from_left, is_left_out, native};
 use crate::config::Variant;
-use model::{Family, Protocol};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];

@@ -8,12 +8,12 @@ mod walk;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use model::Family;
 use nix::libc;
 
 pub use self::packet::{Interface, Packet};
 pub use self::walk::{End, Walk};
 use crate::config::Variant;
-use model::Family;
 
 /// The priority of iptables' nat table at the hooks that translate destinations.
 pub const DNAT_PRIORITY: i32 = -100;

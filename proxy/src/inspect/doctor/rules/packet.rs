@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use model::{Family, Protocol};
 use nix::libc;
 
 use super::{Field, Test, first_bytes, from_left, native, nfproto};
-use model::{Family, Protocol};
 
 const STATE_NEW: u32 = 8;
 pub(super) const STATUS_DNAT: u32 = 0x20;

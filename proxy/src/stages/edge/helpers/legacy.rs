@@ -3,9 +3,10 @@
 use std::ffi::CStr;
 use std::io;
 
+use model::Family;
+
 use super::{Reach, ports_of_match, target_names_a_helper, u16_at};
 use crate::stages::iptables::legacy;
-use model::Family;
 
 const TABLE: &str = "raw";
 /// A match or a target begins with its size, its name and its revision.

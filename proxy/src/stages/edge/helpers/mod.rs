@@ -8,8 +8,9 @@ mod nft;
 
 use std::ops::RangeInclusive;
 
-use crate::node;
 use model::{Family, Protocol};
+
+use crate::node;
 
 /// Before Linux 6.0 a sysctl could give each loaded helper its ports unasked. These are the modules and their defaults.
 const AUTOMATIC: [(&str, Option<Protocol>, &[u16]); 9] = [

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use model::Family;
 use nfnetlink::{Attributes, Dump, Error, Request, Socket};
 use nix::libc::{
     NFNL_SUBSYS_NFTABLES, NFPROTO_IPV4, NFPROTO_IPV6, NFT_CMP_EQ, NFT_CMP_GTE, NFT_CMP_LTE, NFT_META_L4PROTO,
@@ -11,7 +12,6 @@ use nix::libc::{
 };
 
 use super::{Reach, ports_of_match, target_names_a_helper};
-use model::Family;
 
 /// The kernel's numbers for attributes, by what holds them.
 mod attribute {

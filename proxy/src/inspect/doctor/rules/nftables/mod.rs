@@ -2,12 +2,12 @@
 
 mod expressions;
 
+use model::Family;
 use nfnetlink::{Attributes, Error, Request, Socket};
 use nix::libc;
 
 use self::expressions::{Element, Set};
 use super::{Base, Hook, Table, is_left_out, nfproto};
-use model::Family;
 
 /// The first attribute of every kind of object is its table's name.
 const TABLE: u16 = 1;
