@@ -32,11 +32,11 @@ const THEIR_MODES: [Mode; 3] = [Mode::Iptables(Variant::Legacy), Mode::Nftables,
 
 #[derive(Parser)]
 struct Options {
-    /// Services x endpoints. The first gets every measurement, and the chart
-    #[arg(long, value_delimiter = ',', default_value = "10000x5,100x5,1000x5,5000x50,44000x2,1x5000")]
+    /// Services x endpoints. The first gets every measurement, and the chart. With no value, only the parts run
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "10000x5,100x5,1000x5,5000x50,44000x2,1x5000")]
     sizes: Vec<Size>,
-    /// Further parts: manifests, stalls, relay, features, or none
-    #[arg(long, value_delimiter = ',', default_value = "manifests,stalls,relay,features", value_parser = ["manifests", "stalls", "relay", "features", "none"])]
+    /// Further parts: manifests, read-backs, wide, sweeps, relay, features, or none
+    #[arg(long, value_delimiter = ',', default_value = "manifests,read-backs,wide,sweeps,relay,features", value_parser = ["manifests", "read-backs", "wide", "sweeps", "relay", "features", "none"])]
     parts: Vec<String>,
     /// One size of 1000x5 and no further part: a few minutes
     #[arg(long, conflicts_with_all = ["sizes", "parts"])]
@@ -65,6 +65,7 @@ fn main() {
     let subjects =
         Vec::from_iter(subjects.filter(|it| options.only.is_empty() || options.only.contains(&it.to_string())));
     let ours = Vec::from_iter(subjects.iter().copied().filter(|it| it.is_fairlead()));
+    let with_tables = Vec::from_iter(ours.iter().copied().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)));
     let (mut sections, mut starts) = (Vec::new(), Vec::new());
     // Saved after each section, so that a long run can be read while it goes on.
     let mut add = |section: Section| {
@@ -98,7 +99,9 @@ fn main() {
     for part in &options.parts {
         match &**part {
             "manifests" => add(manifests::run(&ours)),
-            "stalls" => stalls::run(&ours, &mut add),
+            "read-backs" => add(stalls::read_back::run(&ControlPlane::start(), &with_tables)),
+            "wide" => add(stalls::wide::run(&ours)),
+            "sweeps" => add(stalls::sweeps::run(&with_tables)),
             "relay" => add(relay::compare(&ControlPlane::start())),
             "features" => add(features::run(&ours)),
             _ => {}

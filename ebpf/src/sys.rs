@@ -4,7 +4,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use aya::maps::{HashMap, IterableMap, MapData};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{HashMap, IterableMap, LpmTrie, MapData};
 use nix::libc;
 
 /// Lets a struct be a map's key or value. It must be `repr(C)`, and all integers with no padding between them.
@@ -25,6 +26,18 @@ pub fn from_bytes<T: aya::Pod>(bytes: &[u8]) -> Option<T> {
 pub fn bytes_of<T: aya::Pod>(value: &T) -> &[u8] {
     // SAFETY: every byte of a `Pod` is initialised, and the slice borrows the value.
     unsafe { std::slice::from_raw_parts((&raw const *value).cast(), size_of::<T>()) }
+}
+
+/// The key that follows `after`, or else the first.
+pub fn next_key<K: aya::Pod, V: aya::Pod>(map: &LpmTrie<MapData, K, V>, after: Option<&Key<K>>) -> Option<Key<K>> {
+    const MAP_GET_NEXT_KEY: libc::c_long = 4;
+    let (descriptor, mut next) = (map.map().fd().as_fd().as_raw_fd() as u32, vec![0u8; size_of::<Key<K>>()]);
+    // The descriptor is the first half of its word.
+    let first = u64::from_ne_bytes(std::array::from_fn(|at| descriptor.to_ne_bytes().get(at).copied().unwrap_or(0)));
+    let request = [first, after.map_or(0, |key| &raw const *key as u64), next.as_mut_ptr() as u64];
+    // SAFETY: the kernel reads one key and writes one, whose size aya has checked for this map.
+    check(unsafe { libc::syscall(libc::SYS_bpf, MAP_GET_NEXT_KEY, request.as_ptr(), size_of_val(&request)) }).ok()?;
+    from_bytes(&next)
 }
 
 /// Reads up to `limit` entries of a hash map from the bucket `from`. Returns them, and where to go on if more follow.

@@ -107,11 +107,8 @@ impl Table {
         self.refused.get(&port.id).map(|(_, cause)| &**cause).or_else(|| port.why_not_relayed())
     }
 
-    /// Whether some port of the Service is left out that another node may well serve.
-    pub fn leaves_out_part_of(&self, service: &Name) -> bool {
-        let first = PortId { service: service.clone(), name: "".into(), protocol: Protocol::Tcp };
-        let next =
-            [self.refused.range(&first..).next().map(|(id, _)| id), self.without_listener.range(&first..).next()];
-        next.into_iter().flatten().any(|id| id.service == *service)
+    /// The Services that have a port left out which another node may well serve.
+    pub fn served_in_part(&self) -> impl Iterator<Item = &Name> {
+        self.refused.keys().chain(&self.without_listener).map(|id| &id.service)
     }
 }

@@ -112,13 +112,13 @@ fn a_refused_port_stays_out_through_its_changes() {
     model.apply(Update::Object(samples::slice("web", "web", 2, [samples::endpoint([10, 0, 0, 1].into())])));
     let told = table.apply(std::mem::take(&mut model.settle().changes[Family::V4]));
     assert!(told.len() == 1 && told[0].id != port.id);
-    assert!(table.leaves_out_part_of(&port.id.service) && !table.leaves_out_part_of(&Name::new("lab", "we")));
+    assert!(table.served_in_part().eq([&port.id.service]));
     assert_eq!(table.why_left_out(&port), Some("no"));
 
     let back = table.readmit(&port.id).unwrap();
     table.apply(vec![back]);
     assert_eq!(contents(&table), contents(&model.table(Family::V4)));
-    assert!(!table.leaves_out_part_of(&port.id.service));
+    assert_eq!(table.served_in_part().count(), 0);
 }
 
 #[test]

@@ -12,6 +12,8 @@ scenarios! {
     a_log_that_nobody_reads_stalls_nothing: own_feature().in_one_mode(),
     a_child_that_hangs_is_ended_and_shows_in_health: own_feature()
         .except(|it| it.mode != Mode::Iptables(Variant::Nft), "one variant's children are like the other's"),
+    steady_writes_let_a_read_back_finish: own_feature()
+        .except(|it| it.mode != Mode::Iptables(Variant::Nft), "only iptables-nft-save begins again after a commit"),
     a_restored_etcd_is_noticed: own_feature().in_one_mode(),
     a_large_table_is_taken_over_and_repaired: own_feature().nftables_only(),
     a_large_map_is_repaired_in_steps: own_feature().except(is_not_ebpf, NOT_EBPF),
@@ -93,6 +95,31 @@ fn a_child_that_hangs_is_ended_and_shows_in_health(lab: &Lab<'_>) {
     assert!(!lab.node1.sh("iptables-nft-save").contains("FL-STRAY"));
 }
 
+fn steady_writes_let_a_read_back_finish(lab: &Lab<'_>) {
+    // As over a large table, it needs a second in which neither family is written.
+    let (real, written) = (program("iptables-nft-save"), lab.folder.join("written"));
+    let wait = format!("for try in $(seq 100); do rm -f {written:?}; sleep 1; [ -e {written:?} ] || break; done");
+    script(&lab.folder.join("iptables-nft-save"), &format!("{wait}\nexec {real:?} \"$@\""));
+    let real = program("ip6tables-nft-restore");
+    script(&lab.folder.join("ip6tables-nft-restore"), &format!(": > {written:?}\nexec {real:?} \"$@\""));
+    let web = lab.apply(lab.service("web", Tcp).in_families(&[V4]).to(&[&lab.a]));
+    let busy = lab.apply(lab.service("busy", Tcp).in_families(&[V6]).to(&[&lab.a]));
+    let mut command = lab.subject.command(&lab.node1);
+    command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy"));
+    command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", lab.folder.display()));
+    let proxy = Proxy::spawn(&lab.node1, &mut command).synced(&Family::ALL);
+
+    lab.node1.sh("iptables-nft -t nat -F FL-SERVICES");
+    let mut hosts = 0..;
+    eventually("the repair", || {
+        let host = hosts.next().unwrap();
+        lab.apply_endpoints(busy.clone().to_endpoints(fillers(host..host + 1)));
+        require(proxy.metrics().sum("fairlead_repairs_total") > 0.0, "none")
+    });
+    lab.client.reaches(&web.cluster(), &[&lab.a]);
+    assert_eq!(proxy.metrics().sum("fairlead_sync_failures_total"), 0.0);
+}
+
 fn a_restored_etcd_is_noticed(lab: &Lab<'_>) {
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
     let proxy = lab.start(&[]);
@@ -115,8 +142,10 @@ fn a_restored_etcd_is_noticed(lab: &Lab<'_>) {
 
 /// Endpoints that exist nowhere.
 fn fillers(hosts: std::ops::Range<u16>) -> impl Iterator<Item = Endpoint> {
-    let address = |[high, low]: [u8; 2]| PerFamily::from_fn(|_| [10, 200, high, low].into());
-    hosts.map(move |host| Endpoint { addresses: address(host.to_be_bytes()), fields: json!({}) })
+    let address = |host: u16, family: Family| {
+        family.pick([10, 200, (host >> 8) as u8, host as u8].into(), [0xfd00, 0x200, 0, 0, 0, 0, 1, host].into())
+    };
+    hosts.map(move |host| Endpoint { addresses: PerFamily::from_fn(|it| address(host, it)), fields: json!({}) })
 }
 
 fn a_large_table_is_taken_over_and_repaired(lab: &Lab<'_>) {

@@ -1,27 +1,31 @@
 //! Whatever could make one Service's update wait: a read-back, a restart, a wide Service, and sweeps.
 
-mod read_back;
-mod sweeps;
-mod wide;
+pub mod read_back;
+pub mod sweeps;
+pub mod wide;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use lab::{ControlPlane, Endpoint, Lab, Mode, PerFamily, Proxy, Service, Subject};
+use lab::{ControlPlane, Endpoint, Lab, PerFamily, Proxy, Service, Subject, Wiring};
 use serde_json::json;
 
 use crate::cluster::{self, Size};
-use crate::figures::{Section, milliseconds, poll};
+use crate::figures::{Row, Section, milliseconds, poll};
 
 const LIMIT: Duration = Duration::from_secs(120);
 
-pub fn run(subjects: &[Subject], mut add: impl FnMut(Section)) {
+/// A row for each subject, on a fresh node.
+fn section(title: &str, subjects: &[Subject], measure: fn(&Lab<'_>, &mut Row) -> Option<()>) -> Section {
     let api = ControlPlane::start();
-    let with_tables =
-        Vec::from_iter(subjects.iter().copied().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)));
-    add(read_back::run(&api, &with_tables));
-    add(wide::run(&api, subjects));
-    add(sweeps::run(&api, &with_tables));
+    let of_subject = |&subject: &Subject| {
+        let mut row = Row::new(subject);
+        if measure(&Lab::new(&api, subject, Wiring::Bridge), &mut row).is_none() {
+            row.over_the_limit = Some(LIMIT.as_secs());
+        }
+        row
+    };
+    Section { title: title.into(), rows: subjects.iter().map(of_subject).collect() }
 }
 
 /// Endpoints that exist nowhere.

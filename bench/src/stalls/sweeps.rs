@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use lab::{ControlPlane, Lab, Proxy, Subject, Wiring};
+use lab::{Lab, Proxy, Subject};
 
 use super::{LIMIT, fillers, threads};
 use crate::cluster;
@@ -15,15 +15,8 @@ const FLOWS: u32 = 200_000;
 const CHURN_INTERVAL: Duration = Duration::from_millis(20);
 const SPAN: Duration = Duration::from_secs(30);
 
-pub fn run(api: &ControlPlane, subjects: &[Subject]) -> Section {
-    let of_subject = |&subject: &Subject| {
-        let mut row = Row::new(subject);
-        if measure(&Lab::new(api, subject, Wiring::Bridge), &mut row).is_none() {
-            row.over_the_limit = Some(LIMIT.as_secs());
-        }
-        row
-    };
-    Section { title: "Sweeps among 200,000 flows".into(), rows: subjects.iter().map(of_subject).collect() }
+pub fn run(subjects: &[Subject]) -> Section {
+    super::section("Sweeps among 200,000 flows", subjects, measure)
 }
 
 fn sweep_cpu(proxy: &Proxy<'_>) -> Duration {

@@ -1,6 +1,6 @@
 //! One Service that is ten times the usual in one or two ways, and how long it holds another up.
 
-use lab::{ControlPlane, Lab, Service, Subject, Wiring};
+use lab::{Lab, Service, Subject};
 use serde_json::{Value, json};
 
 use super::{Bystander, LIMIT, fillers, with_ports};
@@ -12,15 +12,8 @@ use crate::meter::Meter;
 const DIMENSIONS: [(&str, u32); 6] =
     [("ports", 4), ("endpoints", 100), ("slices", 10), ("addresses", 2), ("ranges", 100), ("affinity", 0)];
 
-pub fn run(api: &ControlPlane, subjects: &[Subject]) -> Section {
-    let of_subject = |&subject: &Subject| {
-        let mut row = Row::new(subject);
-        if measure(&Lab::new(api, subject, Wiring::Bridge), &mut row).is_none() {
-            row.over_the_limit = Some(LIMIT.as_secs());
-        }
-        row
-    };
-    Section { title: "One wide Service".into(), rows: subjects.iter().map(of_subject).collect() }
+pub fn run(subjects: &[Subject]) -> Section {
+    super::section("One wide Service", subjects, measure)
 }
 
 /// The Service without endpoints, and its slices.

@@ -70,6 +70,10 @@ struct Audit {
     doors: HashSet<Door>,
     /// The ranges that were there at the start, and that no frontend has accounted for yet.
     ranges: HashSet<(u32, Source)>,
+    /// While those are still being listed, the last that was.
+    listed_to: Option<Option<Key<Source>>>,
+    /// The number of the last list that was written before it began.
+    last_list: u32,
     was_intact: bool,
 }
 
@@ -155,14 +159,35 @@ impl Frontends {
         if self.audit.is_some() {
             return false;
         }
-        let (doors, ranges) = (self.doors().collect(), self.sources.keys().flatten().map(parts).collect());
-        self.audit = Some(Audit { charges: self.charges(), places: [Some(0); 2], doors, ranges, was_intact: true });
+        self.audit = Some(Audit {
+            charges: self.charges(),
+            places: [Some(0); 2],
+            doors: self.doors().collect(),
+            ranges: HashSet::new(),
+            listed_to: Some(None),
+            last_list: self.last_list,
+            was_intact: true,
+        });
         true
     }
 
     /// `None` until the audit is over, and then whether it found anything.
     pub fn continue_audit(&mut self) -> Option<bool> {
         let Some(mut audit) = self.audit.take() else { return Some(false) };
+        for _ in 0..BATCH {
+            let Some(last) = audit.listed_to else { break };
+            let next = sys::next_key(&self.sources, last.as_ref());
+            let is_newer = |key: &Key<Source>| {
+                (1..=self.last_list.wrapping_sub(audit.last_list))
+                    .contains(&key.data().list.wrapping_sub(audit.last_list))
+            };
+            audit.ranges.extend(next.filter(|key| !is_newer(key)).map(parts));
+            audit.listed_to = next.map(Some);
+        }
+        if audit.listed_to.is_some() {
+            self.audit = Some(audit);
+            return None;
+        }
         audit.was_intact &= !self.remove_strays(&mut audit.places);
         let mut budget = BATCH;
         let within_budget = |door: &Door| {

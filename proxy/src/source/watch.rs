@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// A list that trickles for longer than this is begun again.
 const LIST_LIMIT: Duration = Duration::from_secs(300);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// Its jitter can double it.
+const MAX_BACK_OFF: Duration = Duration::from_secs(8);
 /// Jittered, so that nodes do not renew their watches together.
 const WATCH_SECONDS: std::ops::Range<u32> = 180..290;
 /// A watch that has lasted this long shows that the server is well.
@@ -88,7 +90,7 @@ impl<T: Readable> Watcher<T> {
         let kind = T::KIND.name();
         let back_off = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(200))
-            .with_max_delay(Duration::from_secs(8))
+            .with_max_delay(MAX_BACK_OFF)
             .with_jitter()
             .without_max_times();
         let mut delays = back_off.build();
@@ -123,6 +125,10 @@ impl<T: Readable> Watcher<T> {
                     self.with.freshness.lost(T::KIND);
                     if let Error::Overloaded(pause) = error {
                         asked_for = pause.min(MAX_RETRY_AFTER);
+                        // A server that sheds load is there, and a list would only add to that load.
+                        if let Next::Check(broke_at) = &mut self.next {
+                            *broke_at = Instant::now() + asked_for + MAX_BACK_OFF * 2;
+                        }
                     }
                     let complaint = error.to_string();
                     if !self.recover(&error).await && last_complaint.as_ref() != Some(&complaint) {
@@ -210,11 +216,10 @@ impl<T: Readable> Watcher<T> {
         if !rewind::follows_on(&self.version, self.last_change.as_ref(), &present) {
             let (kind, seen, present) = (T::KIND.name(), &self.version, present.version);
             info!(kind, seen, present, "the API server's history may have been wound back; listing again");
-        } else if broke_at.elapsed() < LONG_OUTAGE {
-            self.next = Next::Watch;
-            return Ok(true);
+            (self.next, self.version) = (Next::List, reader.list_version);
+        } else {
+            self.next = if broke_at.elapsed() < LONG_OUTAGE { Next::Watch } else { Next::List };
         }
-        (self.next, self.version) = (Next::List, reader.list_version);
         Ok(true)
     }
 

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::edge::{Edge, Keeper};
 use super::flows::{Flows, Sweeper};
-use super::iptables::{self, Commands, Iptables, Writes, accounting};
+use super::iptables::{self, Commands, Iptables, Readers, Writes, accounting};
 use super::listeners::{HealthChecks, HeldPorts};
 use super::nftables::{Kernel, Nftables, Options};
 use super::relay::{Listeners, Loopback, Relay};
@@ -46,7 +46,7 @@ pub struct Builder<'a> {
 }
 
 enum Writer {
-    Iptables(Variant, Writes),
+    Iptables(Variant, Writes, Readers),
     Nftables(Arc<Mutex<Kernel>>),
 }
 
@@ -74,13 +74,13 @@ impl<'a> Builder<'a> {
     }
 
     pub fn surveyor(&self) -> Surveyor {
-        if let Writer::Iptables(variant, _) = self.writer { Surveyor::Iptables(variant) } else { Surveyor::Nftables }
+        if let Writer::Iptables(variant, ..) = self.writer { Surveyor::Iptables(variant) } else { Surveyor::Nftables }
     }
 
     /// What tells of other programs' writes to the rules. Legacy iptables has nothing that does.
     pub fn commits(&self) -> Option<OwnedFd> {
         match &self.writer {
-            Writer::Iptables(_, writes) => writes.notifications(),
+            Writer::Iptables(_, writes, _) => writes.notifications(),
             Writer::Nftables(kernel) => kernel.lock().notifications(),
         }
     }
@@ -98,7 +98,7 @@ impl<'a> Builder<'a> {
             self.edge.clone().map(|keeper| shared(Edge::new(keeper, family))),
             relay(relays_loopback(config)).map(|relay| shared(Loopback::new(relay))),
             // A balancer must not be told of an endpoint before everything that leads to it is in place.
-            Some(shared(HealthChecks::new(Handle::current(), health, table.clone()))),
+            Some(shared(HealthChecks::new(Handle::current(), health))),
             config.hold_node_ports.then(|| shared(HeldPorts::new(family, self.eighth, relays_loopback(config)))),
         ];
         Stages { table, rules: self.rules(family), beside: beside.into_iter().flatten().collect() }
@@ -106,9 +106,15 @@ impl<'a> Builder<'a> {
 
     fn rules(&self, family: Family) -> Box<dyn Rules> {
         match &self.writer {
-            Writer::Iptables(variant, writes) => {
+            Writer::Iptables(variant, writes, readers) => {
                 let commands = Commands { family, variant: *variant };
-                Box::new(Iptables::new(commands, writes.clone(), Handle::current(), self.metrics.clone()))
+                Box::new(Iptables::new(
+                    commands,
+                    writes.clone(),
+                    readers.clone(),
+                    Handle::current(),
+                    self.metrics.clone(),
+                ))
             }
             Writer::Nftables(kernel) => {
                 let edge_ports = self.edge.as_ref().map(|keeper| keeper.settings.ports);
@@ -139,7 +145,7 @@ async fn iptables(config: &Config, metrics: &Metrics) -> Result<Writer, iptables
             metrics::set(counter, accounting::packets(&mut socket, name).unwrap_or_default());
         }
     });
-    Ok(Writer::Iptables(variant, Writes::new(variant)?))
+    Ok(Writer::Iptables(variant, Writes::new(variant)?, Readers::default()))
 }
 
 pub(super) fn withhold(metrics: &Metrics, reason: &'static str, message: &str) {

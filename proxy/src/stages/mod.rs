@@ -169,13 +169,6 @@ pub enum Error {
     System(&'static str, io::Error),
 }
 
-impl Error {
-    /// Whether a read-back was outrun by writes, as `iptables-save` starts again after each.
-    pub fn needs_quiet(&self) -> bool {
-        matches!(self, Self::Iptables(iptables::Error::TimedOut { .. }))
-    }
-}
-
 /// Runs the steps of an audit of BPF maps until one returns true: a few here, and the rest on a thread.
 fn audit_in_steps(mut step: impl FnMut() -> bool + Clone + Send + 'static) {
     const STEPS_ON_THE_LOOP: usize = 8;

@@ -147,6 +147,11 @@ impl Lane {
         self.is_in_step() && self.waiting_since().is_none() && !self.has_stale_stage()
     }
 
+    /// Whether the last write has left part of a large change for the next.
+    pub fn has_more_to_write(&self) -> bool {
+        self.is_in_step() && self.queue.oldest().is_some()
+    }
+
     pub fn take_notices(&mut self) -> Vec<Notice> {
         self.notices.extend(self.beside.iter().flat_map(|it| it.stage.lock().take_notices()));
         std::mem::take(&mut self.notices)
@@ -215,13 +220,15 @@ impl Lane {
         }
         self.needs_round = false;
 
+        // The stages first: a command may hold one while it waits for a thread that reads the table.
+        let mut stages = Vec::from_iter(self.beside.iter().map(|it| it.stage.lock()));
         let mut table = self.table.write();
         if let Some((host, _)) = self.next_host.take() {
             table.host = host.into();
         }
-        let admitted = Vec::from_iter(self.beside.iter().map(|it| it.stage.lock().admit(&mut table, &mut changes)));
+        let admitted = Vec::from_iter(stages.iter_mut().map(|stage| stage.admit(&mut table, &mut changes)));
         let changes = table.apply(changes);
-        drop(table);
+        drop((table, stages));
         self.each_beside(now, |stage, table| stage.prepare(table, &changes));
         (changes, admitted.into_iter().collect())
     }
@@ -280,7 +287,7 @@ impl Lane {
         match findings {
             Ok(findings) => self.repair(cause, findings, took, now),
             // Rules that cannot be read can often still be written.
-            Err(error) if self.state == State::Auditing && !error.needs_quiet() => {
+            Err(error) if self.state == State::Auditing => {
                 (self.state, self.drift) = (State::InStep, Drift::Damaged);
                 self.progress.failed(
                     "cannot read the rules back",

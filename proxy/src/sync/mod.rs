@@ -91,7 +91,7 @@ impl SyncLoop {
                 self.plan(std::mem::replace(&mut has_begun, true));
                 self.step(&finished);
             }
-            if self.rounds() > rounds {
+            if self.rounds() > rounds && !self.lanes.iter().any(Lane::has_more_to_write) {
                 not_before = Instant::now() + self.min_sync_period;
             }
         }

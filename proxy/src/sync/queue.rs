@@ -1,10 +1,11 @@
 //! The changes that wait to enter a family's table.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Instant;
 
-use model::{Change, ServicePort, Table};
+use model::{Change, HealthCheck, ServicePort, Table};
 
 #[derive(Debug, Default)]
 pub struct Queue {
@@ -16,7 +17,11 @@ pub struct Queue {
 
 impl Queue {
     /// `changes` has at most one per port.
-    pub fn push(&mut self, changes: Vec<Change>, received: Instant) {
+    pub fn push(&mut self, mut changes: Vec<Change>, received: Instant) {
+        // A balancer must not be invited before the Service's other ports are written.
+        let passes = |port: &Option<Arc<ServicePort>>| check_of(port).is_some_and(|check| check.local_endpoints > 0);
+        let last = Vec::from_iter(changes.extract_if(.., |change| passes(&change.new) && !passes(&change.old)));
+        changes.extend(last);
         let was_empty = self.changes.is_empty();
         self.changes.extend(changes.into_iter().map(|change| (change, received)));
         if was_empty {
@@ -56,9 +61,8 @@ impl Queue {
         self.changes.first()?;
         let keys = taken.iter().flat_map(|change| &change.new).flat_map(|port| &port.frontends);
         let owners = keys.filter_map(|frontend| Some(&table.port(&frontend.key)?.id));
-        let owners = std::collections::HashSet::<_>::from_iter(owners);
-        let check =
-            |port: &Option<std::sync::Arc<ServicePort>>| port.as_ref().and_then(|it| Some(it.health_check?.port));
+        let owners = HashSet::<_>::from_iter(owners);
+        let check = |port: &_| check_of(port).map(|check| check.port);
         let must_go = |(change, _): &mut (Change, _)| {
             owners.contains(&change.id) || check(&change.old).is_some_and(|old| check(&change.new) != Some(old))
         };
@@ -81,6 +85,10 @@ impl Queue {
             (self.merged, self.changes) = (merged.len(), merged);
         }
     }
+}
+
+fn check_of(port: &Option<Arc<ServicePort>>) -> Option<HealthCheck> {
+    port.as_ref()?.health_check
 }
 
 /// In pairs of a frontend and a backend.

@@ -178,10 +178,12 @@ impl Keeper {
     }
 
     /// The family's rules have a new table. `strands_flows` is whether some flow may have lost its backend by that.
-    pub(super) fn follow_table(&self, family: Family, strands_flows: bool) {
+    pub(super) fn follow_table(&self, family: Family, bears_on_helpers: bool, strands_flows: bool) {
         let mut state = self.state.lock();
         state.families[family].is_served = true;
-        _ = state.write_helped();
+        if bears_on_helpers {
+            _ = state.write_helped();
+        }
         if strands_flows {
             state.start_sweep();
             self.changed.notify_one();

@@ -115,12 +115,16 @@ impl Stage for Edge {
     }
 
     fn write(&mut self, table: &Table, changes: &[Change]) -> Result<(), Error> {
-        if self.host.as_ref() != Some(&table.host) {
-            return self.rewrite(table, &[]);
+        match &self.host {
+            // The path could not be opened, and the rewrite is tried again.
+            None => return Ok(()),
+            Some(host) if *host != table.host => return self.rewrite(table, &[]),
+            Some(_) => {}
         }
         let (old, new) = (changes.iter().flat_map(|it| &it.old), changes.iter().flat_map(|it| &it.new));
         if old.clone().chain(new.clone()).any(|port| port.external_frontends().next().is_some()) {
-            self.keeper.follow_table(self.family, !stranded_by(table, changes).is_empty());
+            let strands_flows = !stranded_by(table, changes).is_empty();
+            self.keeper.follow_table(self.family, changes.iter().any(terms::bears_on_helpers), strands_flows);
         }
         let former = old.flat_map(|port| self.known(port)).map(|(key, _)| key).collect();
         Ok(self.set(self.offers(new), former).map(drop)?)
@@ -136,7 +140,7 @@ impl Stage for Edge {
         let former = self.keeper.with_frontends(|frontends| frontends.doors().filter(is_own).collect());
         // A missing frontend takes no flows until those that the kernel has started meanwhile are known.
         let is_missing = self.announce(table.ports());
-        self.keeper.follow_table(self.family, true);
+        self.keeper.follow_table(self.family, true, true);
         if !matches!(is_missing, Ok(false)) {
             self.keeper.seed_again(self.family);
         }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use ebpf::edge::Door as MapKey;
-use model::{Family, Frontend, FrontendKey, FrontendKind, List, Route, Routes, ServicePort, Table};
+use model::{Change, Family, Frontend, FrontendKey, FrontendKind, List, Route, Routes, ServicePort, Table};
 
 use super::helpers::Helpers;
 
@@ -32,6 +32,15 @@ pub fn terms(port: &ServicePort, frontend: &Frontend) -> Result<List, &'static s
 
 pub fn map_key(family: Family, key: FrontendKey) -> MapKey {
     MapKey::new(SocketAddr::new(key.address.unwrap_or(family.unspecified()), key.port), key.protocol as u8)
+}
+
+/// Whether it can alter what [`helped`] gives, which a mere change of addresses among the backends cannot.
+pub fn bears_on_helpers(change: &Change) -> bool {
+    let [old, new] = [&change.old, &change.new].map(|port| {
+        let keys = Vec::from_iter(port.iter().flat_map(|it| &it.frontends).map(|it| it.key));
+        (keys, HashSet::<_>::from_iter(port.iter().flat_map(|it| it.backends()).map(|it| it.port())))
+    });
+    old != new
 }
 
 /// Every frontend of each Service that has a port which may get a helper. A rule sees the frontend's port or the

@@ -107,7 +107,14 @@ impl Stage for Flows {
     fn prepare(&mut self, table: &Table, changes: &[Change]) -> Result<(), Error> {
         // The first write is a rewrite, which marks all that is there.
         let is_known = self.host.is_some();
-        self.marks.extend(stranded_by(table, changes).into_iter().filter(|it| is_known || table.port(&it.0).is_none()));
+        let marks = stranded_by(table, changes);
+        // A sweep that is due already judges by this table, and must give connects to those backends their time.
+        let agenda = &mut self.sweeper.state.lock().agendas[table.host.family];
+        marks
+            .iter()
+            .filter(|it| it.0.protocol == Protocol::Tcp && it.1.is_some())
+            .for_each(|it| agenda.mark(it.0, it.1));
+        self.marks.extend(marks.into_iter().filter(|it| is_known || table.port(&it.0).is_none()));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ pub mod legacy;
 mod listing;
 mod placing;
 mod read_back;
+mod readers;
 mod rules;
 mod saved;
 mod tree;
@@ -19,7 +20,7 @@ mod writes;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use model::{Change, Feature, FrontendKey, Host, ServicePort, Table as ServiceTable};
 use tokio::runtime::Handle;
@@ -32,6 +33,7 @@ pub use self::hooks::BUILT_IN;
 use self::hooks::{ACCEPTS, Places};
 use self::legacy::entries_of_chain;
 use self::placing::with_hooks;
+pub use self::readers::Readers;
 pub use self::saved::target_of;
 use self::trees::Trees;
 use self::writes::Effect;
@@ -77,6 +79,7 @@ pub struct Iptables {
     runtime: Handle,
     metrics: Arc<Metrics>,
     writes: Writes,
+    readers: Readers,
     has_accounting: Option<bool>,
     host: Option<Arc<Host>>,
     trees: Trees,
@@ -110,12 +113,13 @@ pub fn render(services: &ServiceTable) -> String {
 }
 
 impl Iptables {
-    pub fn new(commands: Commands, writes: Writes, runtime: Handle, metrics: Arc<Metrics>) -> Self {
+    pub fn new(commands: Commands, writes: Writes, readers: Readers, runtime: Handle, metrics: Arc<Metrics>) -> Self {
         Self {
             commands,
             runtime,
             metrics,
             writes,
+            readers,
             has_accounting: None,
             host: None,
             trees: Trees::new(commands.family, &[]),
@@ -257,6 +261,9 @@ impl Stage for Iptables {
     }
 
     fn write(&mut self, services: &ServiceTable, changes: &[Change]) -> Result<(), super::Error> {
+        if self.commands.variant == Variant::Nft {
+            self.readers.give_way(Instant::now());
+        }
         self.write_changes(&services.host, changes)?;
         if let Some(before) = self.host.replace(services.host.clone()).filter(|before| *before != services.host) {
             self.follow_host(services, &before)?;

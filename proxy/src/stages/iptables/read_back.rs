@@ -40,7 +40,8 @@ impl Rules for Iptables {
         self.writes.comparing(self.commands.family);
         self.written_meanwhile = (purpose == Purpose::Audit).then(HashSet::new);
         let (commands, runtime, is_start) = (self.commands, self.runtime.clone(), self.follows_another_kind.is_none());
-        Box::new(move || Ok(Box::new(runtime.block_on(read(commands, is_start))?)))
+        let readers = self.readers.clone();
+        Box::new(move || Ok(Box::new(readers.read(|| runtime.block_on(read(commands, is_start)))?)))
     }
 
     fn repair(

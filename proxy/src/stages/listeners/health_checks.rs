@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use model::{Change, HealthCheck, Name, Notice, ServicePort, Table};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -18,7 +18,8 @@ use crate::stages::{Drift, Error, Stage};
 pub struct HealthChecks {
     runtime: Handle,
     health: Arc<Health>,
-    table: Arc<RwLock<Table>>,
+    /// A copy of the table's, as the thread that answers must never wait for that.
+    served_in_part: Arc<Mutex<HashSet<Name>>>,
     addresses: Vec<IpAddr>,
     checks: HashMap<u16, Check>,
     notices: Vec<Notice>,
@@ -32,8 +33,9 @@ struct Check {
 }
 
 impl HealthChecks {
-    pub fn new(runtime: Handle, health: Arc<Health>, table: Arc<RwLock<Table>>) -> Self {
-        Self { runtime, health, table, addresses: Vec::new(), checks: HashMap::new(), notices: Vec::new() }
+    pub fn new(runtime: Handle, health: Arc<Health>) -> Self {
+        let (served_in_part, addresses, checks, notices) = Default::default();
+        Self { runtime, health, served_in_part, addresses, checks, notices }
     }
 
     fn open_missing(&mut self) {
@@ -49,10 +51,11 @@ impl HealthChecks {
             }
             match http::listen(address, false) {
                 Ok(listener) => {
-                    let (answer, health, table) = (check.answer.clone(), self.health.clone(), self.table.clone());
+                    let (answer, health, in_part) =
+                        (check.answer.clone(), self.health.clone(), self.served_in_part.clone());
                     let handle = Arc::new(move |_| {
                         let answer = answer.lock().clone();
-                        let serves_all = !table.read().leaves_out_part_of(&answer.0);
+                        let serves_all = !in_part.lock().contains(&answer.0);
                         std::future::ready(respond(&answer, serves_all && health.is_healthy(Instant::now())))
                     });
                     check.listeners.insert(address.ip(), tokio::spawn(http::serve(listener, handle)));
@@ -91,6 +94,7 @@ impl Stage for HealthChecks {
     }
 
     fn write(&mut self, table: &Table, changes: &[Change]) -> Result<(), Error> {
+        *self.served_in_part.lock() = table.served_in_part().cloned().collect();
         let addresses = &table.host.health_check_addresses;
         if self.addresses != *addresses {
             let listeners = self.checks.values_mut().map(|check| &mut check.listeners);

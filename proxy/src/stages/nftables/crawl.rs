@@ -24,6 +24,8 @@ pub struct Crawl<'a> {
     pub outline: &'a Outline,
     /// How many elements the sets should have, if that is known.
     pub expected: &'a HashMap<Set, usize>,
+    /// The frontends and affinity ids that should be there. A repair would bring what lies under them within reach.
+    pub roots: &'a [Element],
 }
 
 /// A key, and the slots that lie under it.
@@ -34,6 +36,7 @@ impl Crawl<'_> {
     pub fn run(mut self, wanted: impl Fn(Set) -> bool, mut visit: impl Visit) -> Result<Vec<Set>, Error> {
         let (mut large, mut ids, mut tokens) = (Vec::new(), HashMap::new(), HashSet::new());
         let mut read = |crawl: &mut Self, set, keys: Option<Keys<'_>>, note: &mut dyn FnMut(&Element)| {
+            crawl.roots.iter().filter(|root| root.set == set).for_each(&mut *note);
             let visit = |element: Element, packets| {
                 note(&element);
                 visit(element, packets);
@@ -44,20 +47,21 @@ impl Crawl<'_> {
             Ok::<_, Error>(())
         };
         for form in KeyForm::ALL {
-            let mut frontends = Vec::new();
+            let mut frontends = HashSet::new();
             read(&mut self, Set::Frontends(form), None, &mut |element| {
                 if let Value::Verdict(Verdict::Goto(chain)) = &element.value {
-                    frontends.push((element.key, Reach::of(chain)));
+                    frontends.insert((element.key, Reach::of(chain)));
                 }
             })?;
+            let frontends = Vec::from_iter(frontends);
             for list in List::ALL {
                 read(&mut self, Set::Backends(form, list), Some(slots(&frontends, list)), &mut |_| {})?;
             }
-            let sticky = HashMap::<_, _>::from_iter(frontends.into_iter().filter(|(_, reach)| reach.sticky));
+            let mut sticky = HashMap::new();
+            frontends.iter().filter(|it| it.1.sticky).for_each(|(key, it)| widen(sticky.entry(*key).or_default(), it));
             read(&mut self, Set::StickyPorts(form), None, &mut |element| {
                 if let (Some(reach), Value::Data(id)) = (sticky.get(&element.key), &element.value) {
-                    let all: &mut Reach = ids.entry(*id).or_default();
-                    all.slots = [0, 1].map(|list| all.slots[list].max(reach.slots[list]));
+                    widen(ids.entry(*id).or_default(), reach);
                 }
             })?;
         }
@@ -94,6 +98,10 @@ impl Crawl<'_> {
             _ => self.kernel.dump_set(self.family, set, visit).map(|()| false),
         }
     }
+}
+
+fn widen(all: &mut Reach, other: &Reach) {
+    all.slots = [0, 1].map(|list| all.slots[list].max(other.slots[list]));
 }
 
 /// With their number.

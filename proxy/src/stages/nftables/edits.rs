@@ -60,6 +60,11 @@ impl Edits {
         self.note(element, -1);
     }
 
+    /// Deletes a source range in the commit that adds it again.
+    pub fn make_room_for(&mut self, range: &Element) {
+        self.batch(FIRST).delete(range);
+    }
+
     fn note(&mut self, element: &Element, growth: isize) {
         if let Some(journal) = &mut self.journal {
             journal.keys.insert((element.set, element.key));

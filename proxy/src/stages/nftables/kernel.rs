@@ -129,8 +129,11 @@ impl Kernel {
     /// Has the kernel check the batch and then abort it, as it does one that lacks its end.
     pub(super) fn try_out(&mut self, batch: Batch) -> Result<Vec<(Part, io::Error)>, Error> {
         let Encoded { bytes, parts, .. } = batch.finish_for_trial();
-        let refusals = self.socket.submit(&bytes)?.into_iter();
-        Ok(refusals.filter_map(|it| Some((parts.get(it.sequence as usize)?.clone(), it.error))).collect())
+        let mut refusals = Vec::new();
+        for trial in split::trials(&bytes, &parts, self.socket.room_for(bytes.len())?) {
+            refusals.extend(self.socket.submit(&trial)?);
+        }
+        Ok(refusals.into_iter().filter_map(|it| Some((parts.get(it.sequence as usize)?.clone(), it.error))).collect())
     }
 
     pub(super) fn set_size(&mut self, family: Family, set: &str) -> Option<usize> {

@@ -250,8 +250,11 @@ impl Rules for Nftables {
     }
 
     fn culprits(&mut self, table: &Table, ports: &[Arc<ServicePort>]) -> HashSet<PortId> {
+        let is_outdated = self.unrepaired.is_some() && self.look(table, false) == Drift::Damaged;
         let Some(mut contents) = self.contents.take() else { return HashSet::new() };
         let culprits = match self.unrepaired.take() {
+            // Whatever another program has taken away since the read-back would be held against the ports.
+            Some(_) if is_outdated => HashSet::new(),
             Some(found) => self.culprits_of_repair(&contents, table, &found).unwrap_or_default(),
             None if ports.iter().all(|port| table.is_refused(&port.id)) => {
                 self.culprits_among(&mut contents, table, ports)

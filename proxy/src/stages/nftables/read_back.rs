@@ -25,7 +25,7 @@ pub struct Snapshot {
     pub ports: Vec<Arc<ServicePort>>,
     /// `None` at a start, when they are what an earlier run has left in the kernel.
     pub stickies: Option<Stickies>,
-    /// Large sets that hold more than packets can reach, and so must be dumped after all.
+    /// Sets that hold more than the last read-back saw, and so must be dumped.
     pub overfull: Vec<Set>,
     /// Ends those dumps.
     pub stop: Arc<AtomicBool>,
@@ -51,8 +51,9 @@ pub struct Differences {
     pub digests: HashMap<String, Option<Digest>>,
     pub missing: Vec<Element>,
     pub unwanted: Vec<(Set, Packed)>,
-    /// The sets that were not dumped, with how many elements each should have.
-    pub undumped: Vec<(Set, usize)>,
+    /// How many elements the sets should have.
+    pub sizes: HashMap<Set, usize>,
+    pub undumped: Vec<Set>,
 }
 
 impl Differences {
@@ -118,15 +119,17 @@ impl Snapshot {
         // Hashes stand in for the elements, which would take ten times the memory.
         let (hasher, mut sizes, mut tally) = (RandomState::new(), HashMap::new(), Tally::default());
         let wanted = |element: &Element| hasher.hash_one((element, self.options.counts && element.set.counts()));
+        let mut roots = Vec::new();
         contents.each_element(self.ports.iter(), |element| {
             *sizes.entry(element.set).or_default() += 1;
             tally.is_present.insert(wanted(&element), false);
+            roots.extend(matches!(element.set, Set::Frontends(_) | Set::StickyPorts(_)).then_some(element));
         });
         tally.unseen = tally.is_present.len();
         let note = |tally: &mut Tally, element: Element, packets: Option<u64>| {
             tally.found(hasher.hash_one((&element, packets.is_some())), &element);
         };
-        let crawl = Crawl { kernel, family, outline: &outline, expected: &sizes };
+        let crawl = Crawl { kernel, family, outline: &outline, expected: &sizes, roots: &roots };
         let mut large = crawl.run(|_| true, |element, packets| note(&mut tally, element, packets))?;
         for &set in &self.overfull {
             if Kernel::open()?.dump_set_until(&self.stop, family, set, |it, packets| note(&mut tally, it, packets))? {
@@ -145,8 +148,7 @@ impl Snapshot {
             kernel.look_up(family, set, keys, |element, packets| note(&mut tally, element, packets))?;
         }
         missing.retain(|element| !tally.is_present[&wanted(element)]);
-        let undumped = large.into_iter().map(|set| (set, sizes.get(&set).copied().unwrap_or(0))).collect();
-        Ok(Differences { outline, digests, missing, unwanted: tally.unwanted, undumped })
+        Ok(Differences { outline, digests, missing, unwanted: tally.unwanted, sizes, undumped: large })
     }
 }
 

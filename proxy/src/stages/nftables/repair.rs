@@ -30,12 +30,17 @@ impl Nftables {
         let mut edits = Edits::new(contents);
         self.edit(kernel, contents, found, &mut edits)?;
         let wrote = self.commit(kernel, edits)? | self.retype(kernel, contents, table, &found.outline)?;
-        // Where the kernel does not count, only a write that was seen gives cause to look for more.
-        let is_overfull = |(set, expected): &&(Set, usize)| match kernel.set_size(self.family, &set.name()) {
-            Some(size) => Some(size) != expected.checked_add_signed(journal.growth.get(set).copied().unwrap_or(0)),
-            None => self.was_touched || self.overfull.contains(set),
+        // A crawl sees only what packets can reach, and a write can make a dump pass over an element.
+        let may_hide = |set: &Set| found.undumped.contains(set) || journal.growth.contains_key(set);
+        let is_overfull = |set: &Set| match kernel.set_size(self.family, &set.name()) {
+            Some(size) => {
+                let expected = found.sizes.get(set).copied().unwrap_or(0);
+                Some(size) != expected.checked_add_signed(journal.growth.get(set).copied().unwrap_or(0))
+            }
+            // Where the kernel does not count, only a write that was seen gives cause to look for more.
+            None => self.was_touched || (self.overfull.contains(set) && found.undumped.contains(set)),
         };
-        self.overfull = found.undumped.iter().filter(is_overfull).map(|(set, _)| *set).collect();
+        self.overfull = contents.sets().filter(may_hide).filter(is_overfull).collect();
         Ok(Repair { wrote, departed: found.departed(&contents.host) })
     }
 
@@ -69,7 +74,10 @@ impl Nftables {
             .iter()
             .filter(|name| outline.sets.contains_key(*name))
             .for_each(|it| edits.delete_set(it));
-        found.unwanted.iter().for_each(|(set, key)| edits.delete(&Element::member(*set, *key)));
+        let ranges = HashSet::<_>::from_iter(found.missing.iter().filter(|it| it.set == Set::AllowedSources));
+        for element in found.unwanted.iter().map(|(set, key)| Element::member(*set, *key)) {
+            if ranges.contains(&element) { edits.make_room_for(&element) } else { edits.delete(&element) }
+        }
         found.missing.iter().for_each(|element| edits.add(element));
         Ok(())
     }

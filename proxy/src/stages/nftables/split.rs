@@ -1,5 +1,7 @@
 //! Cuts a transaction that is too long for the socket, as it can be in a user namespace, into several.
 
+use std::borrow::Cow;
+
 use nix::libc;
 
 use super::batch::Part;
@@ -29,6 +31,23 @@ pub fn transactions(whole: &[u8], parts: &[Part], limit: usize) -> Vec<Vec<u8>> 
         }
     }
     bodies.iter().map(|body| [begin, &body[..], end].concat()).collect()
+}
+
+/// Trials of at most `limit` bytes. None leaves anything behind, so each has all but the elements, and some of those.
+pub fn trials<'a>(whole: &'a [u8], parts: &[Part], limit: usize) -> Vec<Cow<'a, [u8]>> {
+    let is_element = |message: &&[u8]| matches!(parts.get(sequence(message)), Some(Part::Elements(..)));
+    let head = Vec::from_iter(messages(whole).take_while(|it| !is_element(it))).concat();
+    if whole.len() <= limit || head.len() > limit / 8 * 7 {
+        return vec![whole.into()];
+    }
+    let mut trials = vec![head.clone()];
+    for element in messages(whole).filter(is_element) {
+        match trials.last_mut().filter(|open| open.len() + element.len() <= limit) {
+            Some(open) => open.extend(element),
+            None => trials.push([&head, element].concat()),
+        }
+    }
+    trials.into_iter().map(Cow::from).collect()
 }
 
 fn messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -78,6 +97,18 @@ mod tests {
         for piece in cut(|batch| (0..40).for_each(|it| batch.replace_rules(&chain(it, 7)))) {
             assert_eq!((messages(&piece).count() - 2) % 8, 0);
         }
+    }
+
+    #[test]
+    fn each_trial_has_the_declarations_and_each_element_has_a_trial() {
+        let mut batch = Batch::new(Family::V4, "t");
+        batch.is_itemised = true;
+        batch.add_chain(&chain(0, 3));
+        (0..500).for_each(|it| batch.add(&Element::member(Set::ClusterIps, Packed::default().slot(it))));
+        let whole = batch.finish_for_trial();
+        let (all, trials) = (Vec::from_iter(messages(&whole.bytes)), trials(&whole.bytes, &whole.parts, 4000));
+        assert!(trials.iter().all(|trial| trial.len() <= 4000 && messages(trial).take(5).eq(all[..5].to_vec())));
+        assert_eq!(Vec::from_iter(trials.iter().flat_map(|trial| messages(trial).skip(5))), all[5..]);
     }
 
     #[test]

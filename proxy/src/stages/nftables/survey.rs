@@ -21,7 +21,7 @@ fn read(
     wanted: fn(Set) -> bool,
     visit: impl Visit,
 ) -> Result<(), Error> {
-    Crawl { kernel, family, outline, expected: &HashMap::new() }.run(wanted, visit).map(drop)
+    Crawl { kernel, family, outline, expected: &HashMap::new(), roots: &[] }.run(wanted, visit).map(drop)
 }
 
 fn backend_of(element: &Element, family: Family) -> Option<SocketAddr> {

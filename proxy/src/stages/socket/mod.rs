@@ -149,8 +149,8 @@ impl Stage for Socket {
         let present = Vec::from_iter(path.lock().frontends.addresses().filter(|it| self.family.holds(it.ip())));
         let more = table.ports().filter_map(|port| frontend_of(port)).count().saturating_sub(present.len());
         self.remove_unwanted(table, present.into_iter());
-        path.lock().frontends.reserve(more)?;
-        let result = self.set(&terms, table.ports());
+        let reserved = path.lock().frontends.reserve(more);
+        let result = self.set(&terms, table.ports()).and(reserved.map_err(Error::from));
         self.terms = Some(terms);
         path.lock().attach()?;
         result

@@ -29,6 +29,8 @@ struct Rig {
     health: Arc<Health>,
     /// The read-backs that are under way.
     jobs: Vec<Job>,
+    /// What the operator's commands can reach.
+    shared: (Arc<RwLock<model::Table>>, crate::stages::SharedStage),
 }
 
 impl Rig {
@@ -41,7 +43,8 @@ impl Rig {
         };
         let health = Arc::new(Health::new(PERIOD));
         let progress = Progress::new(V4, health.clone(), Arc::new(Metrics::new(Mode::Nftables)));
-        Self { now, model, lane: Lane::new(stages, progress, PERIOD, now), node, health, jobs: Vec::new() }
+        let shared = (stages.table.clone(), stages.beside[0].clone());
+        Self { now, model, lane: Lane::new(stages, progress, PERIOD, now), node, health, jobs: Vec::new(), shared }
     }
 
     /// One turn of the loop.
@@ -195,6 +198,41 @@ fn a_large_service_takes_turns_with_the_others_and_is_not_starved() {
     assert!((1..=170).all(|host| !rig.has_backend("large", host)));
     rig.idle(Duration::from_millis(1));
     assert!(rig.is_right());
+}
+
+#[test]
+fn a_health_check_passes_only_once_every_port_is_written() {
+    let mut rig = Rig::new(0, 0);
+    let checked = |service: &mut model::objects::Service| service.health_check_port = Some(31_000);
+    rig.set([samples::service("large", [10, 96, 1, 1].into(), 40, checked)]);
+    rig.idle(TICK);
+    let local = model::objects::Endpoint { local: true, ..samples::endpoint([10, 0, 0, 1].into()) };
+    rig.set([samples::slice("large", "large", 40, [local])]);
+    let passes = |rig: &Rig| {
+        rig.node.lock().rules.frontends.values().any(|port| port.health_check.is_some_and(|it| it.local_endpoints > 0))
+    };
+    assert!(rig.lane.has_more_to_write());
+    while rig.lane.has_more_to_write() {
+        assert!(!passes(&rig));
+        rig.turn([]);
+    }
+    assert!(passes(&rig) && rig.is_right());
+}
+
+#[test]
+fn the_table_is_not_locked_while_the_lane_waits_for_a_stage() {
+    let mut rig = Rig::new(0, 0);
+    rig.idle(TICK);
+    let (table, stage) = rig.shared.clone();
+    let command = stage.lock();
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.set([service("web", 1, 1)]));
+        let until = Instant::now() + Duration::from_millis(200);
+        let was_locked =
+            std::iter::repeat_with(|| table.is_locked_exclusive()).take_while(|_| Instant::now() < until).any(|it| it);
+        drop(command);
+        assert!(!was_locked);
+    });
 }
 
 #[test]
