@@ -105,7 +105,7 @@ fn in_state(request: Request, state: u8) -> Request {
     request.nested(cta::PROTOINFO, |it| it.nested(cta::PROTOINFO_TCP, fill))
 }
 
-fn tuple(tuple: Request, protocol: u8, from: SocketAddr, to: SocketAddr) -> Request {
+pub(crate) fn tuple(tuple: Request, protocol: u8, from: SocketAddr, to: SocketAddr) -> Request {
     let addresses = |it| {
         let it = address(it, [cta::IP_V4_SRC, cta::IP_V6_SRC], from.ip());
         address(it, [cta::IP_V4_DST, cta::IP_V6_DST], to.ip())

@@ -1,12 +1,14 @@
 //! Filtered conntrack dumps and exact deletes, over netlink.
 //!
 //! To the kernel, a delete without a tuple means "flush the table". Here the only way to delete is to pick a
-//! [`Flow`] out of a dump, and its own tuple, zone and id name the entry.
+//! [`Flow`] that the kernel has shown, and its own tuple, zone and id name the entry.
 
 mod adopt;
 mod filter;
 mod flow;
 mod remnant;
+
+use std::net::SocketAddr;
 
 pub use adopt::{Successor, Translation};
 pub use filter::Filter;
@@ -18,6 +20,11 @@ const SUBSYSTEM: u8 = 1;
 const GET: u8 = 1;
 const DELETE: u8 = 2;
 const GET_STATISTICS: u8 = 5;
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+/// The multicast group, and the bytes of it that may wait.
+const NEW_FLOWS: u32 = 1;
+const NEW_FLOWS_LEN: usize = 2 << 20;
 
 /// Deletes are sent whenever this many bytes of them have gathered, which bounds memory.
 const DELETE_BATCH_LEN: usize = 16 * 1024;
@@ -44,11 +51,12 @@ pub struct Table {
     reader: Socket,
     /// A socket in the middle of a dump cannot also carry the answers to deletes.
     deleter: Socket,
+    listener: Option<Socket>,
 }
 
 impl Table {
     pub fn open() -> Result<Self, Error> {
-        Ok(Self { reader: Socket::open()?, deleter: Socket::open()? })
+        Ok(Self { reader: Socket::open()?, deleter: Socket::open()?, listener: None })
     }
 
     /// Calls `visit` with each flow that passes `filter`.
@@ -64,13 +72,46 @@ impl Table {
     /// The same, with a choice of how each flow goes.
     pub fn judge(&mut self, filter: &Filter, mut fate: impl FnMut(&Flow<'_>) -> Fate) -> Result<u64, Error> {
         let mut deletes = Deletes { socket: &mut self.deleter, queued: Vec::new(), count: 0, failure: None };
-        dump(&mut self.reader, filter, |flow| match fate(flow) {
-            Fate::Stays => {}
-            Fate::Deleted => deletes.push(flow, None),
-            Fate::DeletedButAnswered => deletes.push(flow, flow.remnant()),
-        })?;
-        deletes.send();
-        deletes.failure.map_or(Ok(deletes.count), Err)
+        dump(&mut self.reader, filter, |flow| deletes.carry_out(flow, fate(flow)))?;
+        deletes.finish()
+    }
+
+    /// The same without a dump, for those of these flows that are in the default zone. Each is a client and what it dialled.
+    pub fn judge_each(
+        &mut self,
+        protocol: u8,
+        flows: impl Iterator<Item = (SocketAddr, SocketAddr)>,
+        mut fate: impl FnMut(&Flow<'_>) -> Fate,
+    ) -> Result<u64, Error> {
+        let mut deletes = Deletes { socket: &mut self.deleter, queued: Vec::new(), count: 0, failure: None };
+        for (client, destination) in flows {
+            let request = Request::new(SUBSYSTEM, GET, if client.is_ipv4() { AF_INET } else { AF_INET6 })
+                .nested(flow::cta::TUPLE_ORIG, |it| adopt::tuple(it, protocol, client, destination));
+            let found = self.reader.ask(&request, |answer| {
+                let flow = Flow::parse(answer).filter(|flow| !flow.is_remnant());
+                flow.iter().for_each(|flow| deletes.carry_out(flow, fate(flow)));
+                Some(())
+            });
+            found.or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })?;
+        }
+        deletes.finish()
+    }
+
+    /// Starts or stops keeping the flows that begin, for [`Self::new_flows`]. Meanwhile each costs the kernel a message.
+    pub fn follow_new_flows(&mut self, on: bool) -> Result<(), Error> {
+        let listener = self.listener.take().map_or_else(Socket::open, Ok)?;
+        let listener = self.listener.insert(listener);
+        listener.set_queue_len(NEW_FLOWS_LEN)?;
+        listener.subscribe(NEW_FLOWS, on)?;
+        if on { Ok(()) } else { self.new_flows(|_| {}) }
+    }
+
+    /// Those since the last call. Some are lost if thousands come, and all if `nf_conntrack_events` is 0.
+    pub fn new_flows(&mut self, mut visit: impl FnMut(&Flow<'_>)) -> Result<(), Error> {
+        let Some(listener) = &mut self.listener else { return Ok(()) };
+        listener
+            .notifications(|it| Flow::parse(it).iter().filter(|flow| !flow.is_remnant()).for_each(&mut visit))
+            .map(drop)
     }
 
     /// Adds the entry. Returns false if the kernel refuses, as it does while the old one is there.
@@ -97,13 +138,23 @@ struct Deletes<'a> {
 }
 
 impl Deletes<'_> {
-    fn push(&mut self, flow: &Flow<'_>, remnant: Option<Request>) {
+    fn carry_out(&mut self, flow: &Flow<'_>, fate: Fate) {
+        let remnant = match fate {
+            Fate::Stays => return,
+            Fate::Deleted => None,
+            Fate::DeletedButAnswered => flow.remnant(),
+        };
         flow.delete_request().append_to(&mut self.queued, 0);
         remnant.inspect(|it| it.append_numbered(&mut self.queued, adopt::CREATE_FLAGS, OPTIONAL));
         self.count += 1;
         if self.queued.len() >= DELETE_BATCH_LEN {
             self.send();
         }
+    }
+
+    fn finish(mut self) -> Result<u64, Error> {
+        self.send();
+        self.failure.map_or(Ok(self.count), Err)
     }
 
     fn send(&mut self) {

@@ -14,6 +14,7 @@ scenarios! {
         .except(|it| it.mode != Mode::Iptables(Variant::Nft), "one variant's children are like the other's"),
     steady_writes_let_a_read_back_finish: own_feature()
         .except(|it| it.mode != Mode::Iptables(Variant::Nft), "only iptables-nft-save begins again after a commit"),
+    flows_move_while_the_sweeps_rest: own_feature().in_one_mode(),
     a_restored_etcd_is_noticed: own_feature().in_one_mode(),
     a_large_table_is_taken_over_and_repaired: own_feature().nftables_only(),
     a_large_map_is_repaired_in_steps: own_feature().except(is_not_ebpf, NOT_EBPF),
@@ -120,6 +121,37 @@ fn steady_writes_let_a_read_back_finish(lab: &Lab<'_>) {
     assert_eq!(proxy.metrics().sum("fairlead_sync_failures_total"), 0.0);
 }
 
+fn flows_move_while_the_sweeps_rest(lab: &Lab<'_>) {
+    let ports = (80..88).map(|port| json!({"name": format!("p{port}"), "port": port, "protocol": "UDP"}));
+    let busy = lab.service("busy", Udp).in_families(&[V4]).with(json!({"ports": Vec::from_iter(ports)}));
+    let (busy, dns) = (lab.apply(busy), lab.apply(lab.service("dns", Udp).to(&[&lab.a])));
+    lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..1)));
+    let proxy = lab.start(&["-v=4"]);
+    lab.node1.sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+    let target = busy.cluster().addresses[0];
+    for source in 10_000..20_000 {
+        let socket = lab.client.client_socket(Some((V4.unspecified(), source).into()), target, Udp);
+        (80..88).for_each(|port| _ = socket.send_to(b"", &std::net::SocketAddr::new(target.ip(), port).into()));
+    }
+    let flow = PinnedUdp::open(&lab.client, &dns.cluster().only(V4));
+    flow.reaches(&lab.a);
+    let entries = || lab.node1.sh("conntrack -C").trim().parse::<u32>().unwrap();
+    let before = entries();
+
+    // The second of these finds a flow that is younger than the last dump.
+    let mut rounds = (1..).zip([&lab.a2, &lab.a].into_iter().cycle());
+    eventually_within(Duration::from_secs(60), "two flows move between dumps", || {
+        let (round, backend) = rounds.next().unwrap();
+        lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..1).chain(fillers(round * 4..round * 4 + 4))));
+        lab.apply_endpoints(dns.clone().to(&[backend]));
+        flow.reaches(backend);
+        let log = proxy.log();
+        require(log.split("swept conntrack").any(|rest| rest.matches("swept known flows").count() >= 2), log)
+    });
+    let after = entries();
+    assert!(before >= 80_000 && after >= 80_000, "{before} flows, and then {after}");
+}
+
 fn a_restored_etcd_is_noticed(lab: &Lab<'_>) {
     let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
     let proxy = lab.start(&[]);
@@ -164,8 +196,14 @@ fn a_large_table_is_taken_over_and_repaired(lab: &Lab<'_>) {
     let tokens = || lab.node1.sh("nft list map ip fairlead affinity").matches(" : ").count();
     let (chosen, remembered) = (backends_of_web(), tokens());
 
+    let handles = || lab.node1.sh("nft --handle list chain ip fairlead services");
+    let rules = handles();
+    // Nothing then leads to its slots, some of which it is about to give up.
+    let frontend = format!("ip fairlead address-frontends '{{ {} . tcp . 87 }}'", plain.cluster_ips()[V4]);
+    lab.node1.sh(&format!("nft delete element {frontend}"));
     publish(5..905, &[]);
     let proxy = start_on_manifests(lab, &path);
+    assert_eq!(handles(), rules);
     let sizes = || {
         ["address-cluster-backends", "sticky-cluster-slots", "sticky-backends"]
             .map(|map| lab.node1.sh(&format!("nft list map ip fairlead {map}")).matches(',').count() + 1)

@@ -14,14 +14,14 @@ const MAX_DUMPS: usize = 3;
 /// One family's sweeps that have not begun.
 #[derive(Debug, Default)]
 pub struct Agenda {
-    udp: Due,
+    pub udp: Due,
     /// Connects are given a moment to complete: they wait here, then in `tcp_ripe`.
     tcp_fresh: Due,
     tcp_ripe: Due,
 }
 
 /// The frontends whose flows are to be examined.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Due {
     keys: HashSet<FrontendKey>,
     removed_backends: HashSet<SocketAddr>,
@@ -40,12 +40,7 @@ impl Due {
 
     /// The narrowest few dumps that cover every flow that may be stale.
     pub fn filters(&self, family: Family, protocol: Protocol) -> BTreeSet<Filter> {
-        let base = Filter {
-            ipv6: family == Family::V6,
-            protocol: protocol as u8,
-            unanswered_only: protocol == Protocol::Tcp,
-            ..Filter::default()
-        };
+        let base = widest(family, protocol);
         let by_backend = self.removed_backends.iter().map(|it| Filter { server_address: Some(it.ip()), ..base });
         let by_port = |key: &FrontendKey| Filter { destination_port: Some(key.port), ..base };
         let by_frontend = |key: &FrontendKey| Filter { destination_address: key.address, ..by_port(key) };
@@ -58,6 +53,12 @@ impl Due {
         let narrow = choices.into_iter().flatten().filter(|_| protocol == Protocol::Udp);
         narrow.min_by_key(BTreeSet::len).unwrap_or([base].into())
     }
+}
+
+/// Every flow that could move.
+pub fn widest(family: Family, protocol: Protocol) -> Filter {
+    let unanswered_only = protocol == Protocol::Tcp;
+    Filter { ipv6: family == Family::V6, protocol: protocol as u8, unanswered_only, ..Filter::default() }
 }
 
 /// The distinct filters, if there are some and not too many.

@@ -7,9 +7,10 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use conntrack::{Filter, Flow, Table};
+use conntrack::{Flow, Table};
 use model::{Family, Protocol};
 
+use super::due::widest;
 use crate::node;
 
 /// The pauses before each look.
@@ -65,7 +66,7 @@ impl LateReplies {
     pub fn look(&mut self, table: &mut Table) {
         for family in Family::ALL.into_iter().filter(|it| self.flows.iter().any(|(address, _)| it.holds(address.ip())))
         {
-            let filter = Filter { ipv6: family == Family::V6, protocol: Protocol::Udp as u8, ..Filter::default() };
+            let filter = widest(family, Protocol::Udp);
             // The next look makes up for a failure.
             _ = table.delete_where(&filter, |flow| self.flows.contains(&(flow.client, flow.destination)));
         }

@@ -1,6 +1,7 @@
 //! Clears conntrack entries that the table no longer allows. The dumps run on a thread of their own.
 
 mod due;
+mod known;
 mod late_replies;
 mod pace;
 mod worker;

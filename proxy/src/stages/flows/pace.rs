@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// One part in this many, with a margin for what the thread does between sweeps.
-const SHARE: f64 = 5.25;
+/// One part in this many, which leaves room for the burst, and for the sweep whose rest is still to come.
+const SHARE: f64 = 5.75;
 /// After a quiet time, this much work goes without a rest, so that a few changes in a row wait for nothing.
 const BURST: Duration = Duration::from_millis(100);
 
@@ -42,7 +42,7 @@ mod tests {
                 pace.worked(now + rest, cost);
                 (now, work) = (now + rest + cost, work + cost);
             }
-            assert!((0.18..=0.2).contains(&work.div_duration_f64(now - start)), "{cost:?}: {work:?}");
+            assert!((0.17..=0.19).contains(&work.div_duration_f64(now - start)), "{cost:?}: {work:?}");
         }
     }
 }

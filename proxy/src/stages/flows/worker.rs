@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use model::{Family, Fate, Flow, Protocol};
+use model::{Family, Fate, Flow, FrontendKey, PerFamily, Protocol, Table};
 use nix::time::{ClockId, clock_gettime};
 use tracing::{debug, warn};
 
 use super::Sweeper;
-use super::due::Due;
+use super::due::{Due, widest};
+use super::known::{KnownFlows, Path};
 use super::late_replies::{BusyFlows, LateReplies};
 use super::pace::Pace;
 use crate::metrics::Metrics;
@@ -17,6 +18,9 @@ use crate::metrics::Metrics;
 /// the client's first retransmission at one second. It also bounds how often TCP churn walks the table.
 const TCP_PERIOD: Duration = Duration::from_millis(400);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// Through a rest of this length, the known flows are kept and judged.
+const LONG_REST: Duration = Duration::from_millis(400);
+const KNOWN_PERIOD: Duration = Duration::from_millis(100);
 
 pub struct Worker {
     sweeper: Sweeper,
@@ -25,37 +29,59 @@ pub struct Worker {
     late: LateReplies,
     pace: Pace,
     next_tcp_turn: Instant,
+    /// Whether the last dumps have called for a long rest.
+    is_pressed: bool,
+    /// With when they are next judged.
+    known: Option<(PerFamily<KnownFlows>, Instant)>,
+}
+
+enum Work {
+    Dumps(Vec<(Family, Protocol, Due)>),
+    KnownFlows,
 }
 
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 
+/// The frontend of a flow that is to be forgotten, if that is among those which are due.
+fn stale(table: &Table, protocol: Protocol, path: Path, answered: bool, due: &Due) -> Option<FrontendKey> {
+    let (destination, server) = path;
+    let flow = Flow { protocol, destination, server, is_unanswered: !answered, masqueraded_as: None };
+    table.keys_at(destination, protocol).find(|key| due.has(key)).filter(|_| table.fate(&flow) == Fate::Forget)
+}
+
+fn delete(flow: &conntrack::Flow<'_>, late: &mut LateReplies, busy: &mut BusyFlows) -> conntrack::Fate {
+    late.deleting(flow);
+    if busy.admits(flow) { conntrack::Fate::DeletedButAnswered } else { conntrack::Fate::Deleted }
+}
+
 impl Worker {
     pub fn new(sweeper: Sweeper, conntrack: conntrack::Table, metrics: Arc<Metrics>) -> Self {
-        let now = Instant::now();
-        Self { sweeper, conntrack, metrics, late: LateReplies::default(), pace: Pace::new(now), next_tcp_turn: now }
+        let (now, (late, is_pressed, known)) = (Instant::now(), Default::default());
+        Self { sweeper, conntrack, metrics, late, pace: Pace::new(now), next_tcp_turn: now, is_pressed, known }
     }
 
     pub fn run(mut self) {
         loop {
-            let (sweeps, started, cpu) = (self.wait_for_work(), Instant::now(), cpu_time());
-            if self.late.is_due() {
-                self.late.look(&mut self.conntrack);
-            }
-            for (family, protocol, due) in sweeps {
-                if let Err(error) = self.sweep(family, protocol, &due) {
-                    warn!(%family, %protocol, %error, "cannot clear stale conntrack entries; trying again");
-                    self.sweeper.state.lock().agendas[family].retry(due);
-                    std::thread::sleep(RETRY_DELAY);
-                }
+            let (work, started, cpu) = (self.wait_for_work(), Instant::now(), cpu_time());
+            let has_dumped = matches!(work, Work::Dumps(_));
+            match work {
+                Work::Dumps(sweeps) => self.dump(sweeps),
+                // The next dump makes up for a failure.
+                Work::KnownFlows => _ = self.sweep_known(),
             }
             self.pace.worked(started, cpu_time().saturating_sub(cpu));
+            let rest = self.pace.rest(Instant::now());
+            self.is_pressed = if has_dumped { rest >= LONG_REST } else { !rest.is_zero() };
+            if !self.is_pressed && self.known.take().is_some() {
+                _ = self.conntrack.follow_new_flows(false);
+            }
         }
     }
 
     /// Changes that come during a rest share the next sweep.
-    fn wait_for_work(&mut self) -> Vec<(Family, Protocol, Due)> {
+    fn wait_for_work(&mut self) -> Work {
         let mut state = self.sweeper.state.lock();
         state.is_sweeping = false;
         self.sweeper.changed.notify_all();
@@ -64,9 +90,11 @@ impl Worker {
             let udp = agendas.iter().any(|it| it.has_udp()).then_some(now);
             let tcp = agendas.iter().any(|it| it.has_tcp()).then_some(self.next_tcp_turn);
             let rested = now + if state.is_finishing { Duration::ZERO } else { self.pace.rest(now) };
-            match [udp, tcp, self.late.next_look].into_iter().flatten().min().map(|due| due.max(rested)) {
+            let dumps = [udp, tcp, self.late.next_look].into_iter().flatten().min().map(|due| due.max(rested));
+            match dumps.into_iter().chain(self.known.as_ref().map(|(_, due)| *due)).min() {
                 None => self.sweeper.changed.wait(&mut state),
                 Some(due) if due > now => _ = self.sweeper.changed.wait_until(&mut state, due),
+                Some(_) if dumps.is_none_or(|due| due > now) => return Work::KnownFlows,
                 Some(_) => {
                     let mut sweeps = Vec::from(Family::ALL.map(|it| (it, Protocol::Udp, state.agendas[it].take_udp())));
                     if tcp.is_some_and(|turn| turn <= now) {
@@ -75,34 +103,82 @@ impl Worker {
                     }
                     sweeps.retain(|(.., due)| !due.is_empty());
                     state.is_sweeping = true;
-                    return sweeps;
+                    return Work::Dumps(sweeps);
                 }
+            }
+        }
+    }
+
+    fn dump(&mut self, sweeps: Vec<(Family, Protocol, Due)>) {
+        if self.late.is_due() {
+            self.late.look(&mut self.conntrack);
+        }
+        for (family, protocol, due) in sweeps {
+            if let Err(error) = self.sweep(family, protocol, &due) {
+                warn!(%family, %protocol, %error, "cannot clear stale conntrack entries; trying again");
+                self.sweeper.state.lock().agendas[family].retry(due);
+                std::thread::sleep(RETRY_DELAY);
             }
         }
     }
 
     fn sweep(&mut self, family: Family, protocol: Protocol, due: &Due) -> Result<(), conntrack::Error> {
         let (started, mut deleted, mut busy) = (Instant::now(), 0, BusyFlows::default());
-        for filter in due.filters(family, protocol) {
-            deleted += self.conntrack.judge(&filter, |found| {
-                let (destination, server) = (found.destination, found.server);
-                let flow = Flow { protocol, destination, server, is_unanswered: !found.answered, masqueraded_as: None };
+        let (mut filters, widest, mut known) = (due.filters(family, protocol), widest(family, protocol), None);
+        if protocol == Protocol::Udp && (filters.contains(&widest) || (self.is_pressed && filters.len() > 1)) {
+            _ = self.conntrack.follow_new_flows(true);
+            let list = &mut self.known.get_or_insert((PerFamily::default(), started)).0[family];
+            *list = KnownFlows::default();
+            (filters, known) = ([widest].into(), Some(list));
+        }
+        for filter in filters {
+            deleted += self.conntrack.judge(&filter, |flow| {
                 // Each flow is judged by the table as it is now, which may be newer than this sweep.
                 let table = self.sweeper.tables[family].read();
-                let key = table.keys_at(destination, protocol).find(|key| due.has(key));
-                let Some(key) = key.filter(|_| table.fate(&flow) == Fate::Forget) else {
+                let Some(key) = stale(&table, protocol, (flow.destination, flow.server), flow.answered, due) else {
+                    if let Some(known) = known.as_mut().filter(|_| table.port_at(flow.destination, protocol).is_some())
+                    {
+                        known.note(flow);
+                    }
                     return conntrack::Fate::Stays;
                 };
                 drop(table);
-                if protocol == Protocol::Tcp && self.sweeper.state.lock().agendas[family].puts_off(key, server) {
+                if protocol == Protocol::Tcp && self.sweeper.state.lock().agendas[family].puts_off(key, flow.server) {
                     return conntrack::Fate::Stays;
                 }
-                self.late.deleting(found);
-                if busy.admits(found) { conntrack::Fate::DeletedButAnswered } else { conntrack::Fate::Deleted }
+                delete(flow, &mut self.late, &mut busy)
             })?;
         }
         self.metrics.swept(family, protocol, deleted, started.elapsed());
         debug!(%family, %protocol, deleted, "swept conntrack");
+        Ok(())
+    }
+
+    fn sweep_known(&mut self) -> Result<(), conntrack::Error> {
+        let Some((known, next_turn)) = &mut self.known else { return Ok(()) };
+        let (protocol, tables, mut busy) = (Protocol::Udp, &self.sweeper.tables, BusyFlows::default());
+        *next_turn = Instant::now() + KNOWN_PERIOD;
+        self.conntrack.new_flows(|flow| {
+            let family = Family::of(flow.client.ip());
+            if flow.protocol == protocol as u8 && tables[family].read().port_at(flow.destination, protocol).is_some() {
+                known[family].note(flow);
+            }
+        })?;
+        for family in Family::ALL {
+            let (started, due) = (Instant::now(), self.sweeper.state.lock().agendas[family].udp.clone());
+            let is_stale = |path| stale(&tables[family].read(), protocol, path, true, &due).is_some();
+            let paths = Vec::from_iter(known[family].paths().filter(|path| !due.is_empty() && is_stale(*path)));
+            let flows = paths.into_iter().flat_map(|path| known[family].take(path));
+            // The entry may be a later flow's by now.
+            let deleted = self.conntrack.judge_each(protocol as u8, flows, |flow| {
+                let goes = is_stale((flow.destination, flow.server));
+                if goes { delete(flow, &mut self.late, &mut busy) } else { conntrack::Fate::Stays }
+            })?;
+            if deleted > 0 {
+                self.metrics.swept(family, protocol, deleted, started.elapsed());
+                debug!(%family, deleted, "swept known flows");
+            }
+        }
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 use model::Family;
@@ -16,10 +17,12 @@ use super::ffi::{self, Encoder};
 use super::kernel::{nfta, request};
 use super::set_types::{Declaration, len_of, user_data};
 use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
-use super::syntax::{Chain, HookPoint, Verdict};
+use super::syntax::{Chain, HookPoint, Statement, Verdict};
 
-/// The user data of each rule. `nft` skips a record of this type and never writes one, so an edited rule lacks it.
-pub const SIGNATURE: [u8; 4] = [0xf1, 2, b'F', b'L'];
+/// The user data of each rule: [`SIGNED`], and a record with a hash of the rule. So a start, too, can tell that a chain
+/// is right. `nft` skips records of these types and never writes one, so an edited rule lacks them.
+pub type Signature = [u8; 12];
+pub const SIGNED: [u8; 4] = [0xf1, 2, b'F', b'L'];
 
 const TABLE_OWNER: u32 = 2;
 
@@ -232,16 +235,27 @@ impl Batch {
     }
 
     pub fn append_rules(&mut self, chain: &Chain) {
-        let table = self.table.clone();
-        let object = nftnl::Chain::new(c_string(&chain.name), &table);
         for statements in &chain.rules {
-            let mut rule = nftnl::Rule::new(&object);
-            compile(self.family, statements, &mut rule);
-            let (sequence, signature) = (self.parts.len() as u32, (nfta::RULE_USER_DATA, SIGNATURE));
-            let message = self.encoder.message(&rule, sequence, MsgType::Add, Some(signature));
+            let signature = self.encode_rule(&chain.name, statements);
+            let message = self.encoder.append(nfta::RULE_USER_DATA, signature);
             self.sections[Section::Rules as usize].extend_from_slice(message);
             self.parts.push(Part::Chain(chain.name.clone()));
         }
+    }
+
+    /// Those that the chain's rules would get. It adds nothing to the batch.
+    pub fn signatures(&mut self, chain: &Chain) -> Vec<Option<Signature>> {
+        chain.rules.iter().map(|statements| Some(self.encode_rule(&chain.name, statements))).collect()
+    }
+
+    /// A build that hashes differently merely writes the rules again.
+    fn encode_rule(&mut self, chain: &str, statements: &[Statement]) -> Signature {
+        let chain = nftnl::Chain::new(c_string(chain), &self.table);
+        let mut rule = nftnl::Rule::new(&chain);
+        compile(self.family, statements, &mut rule);
+        let message = self.encoder.message(&rule, self.parts.len() as u32, MsgType::Add);
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&message[size_of::<libc::nlmsghdr>()..]);
+        *[&SIGNED[..], &[0xf2, 6], &hash.to_ne_bytes()].concat().first_chunk().expect("it is longer")
     }
 
     fn element(&mut self, element: &Element, adding: bool) {
@@ -287,7 +301,7 @@ impl Batch {
     }
 
     fn push(&mut self, section: Section, action: MsgType, object: &dyn NlMsg, part: Part) {
-        let message = self.encoder.message(object, self.parts.len() as u32, action, None);
+        let message = self.encoder.message(object, self.parts.len() as u32, action);
         self.sections[section as usize].extend_from_slice(message);
         self.parts.push(part);
     }

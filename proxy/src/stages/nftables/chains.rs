@@ -177,7 +177,16 @@ impl SharedChain {
         }
     }
 
-    pub fn chain(&self, host: &Host, options: Options) -> Chain {
+    /// Its own name, and that of the chain which makes its draws.
+    pub fn names(&self) -> impl Iterator<Item = String> + use<> {
+        [self.name()].into_iter().chain(self.draw_name())
+    }
+
+    fn draw_name(&self) -> Option<String> {
+        matches!(self, Self::Pick(.., 2..) | Self::Recall(_, 2..)).then(|| self.name() + "/draw")
+    }
+
+    pub fn chains(&self, host: &Host, options: Options) -> Vec<Chain> {
         let rules = match *self {
             Self::Entry(shape) => shape.rules(host),
             Self::Sources(ref list) => sources::rules(list),
@@ -185,20 +194,27 @@ impl SharedChain {
                 let translate = |slot| Translate(Lookup([form.key(), vec![slot]].concat(), Set::Backends(form, list)));
                 let tagged =
                     options.edge_ports.map(|_| vec![PriorityIs(0xffff_0000, tags::MAJOR), translate(TaggedSlot)]);
-                tagged.into_iter().chain(draws(slots, |slot| vec![translate(slot)])).collect()
+                return self.drawing(Vec::from_iter(tagged), slots, |slot| vec![translate(slot)]);
             }
-            Self::Recall(list, slots) => recall(host.family, list, slots),
+            Self::Recall(list, slots) => {
+                let load = |slot| Load(Destination, Lookup(vec![Source, slot], Set::StickySlots(list)));
+                return self.drawing(recall(host.family, list), slots, |slot| vec![load(slot), goto(STICKY_DELIVER)]);
+            }
             Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Some(Destination), seconds)]],
             Self::Sticky(ref chain) => chain.rules(host.family),
         };
-        Chain::plain(&self.name(), rules)
+        vec![Chain::plain(&self.name(), rules)]
     }
-}
 
-/// Draws until a slot is full. A packet that straddles a commit may find none, and must not leave untranslated.
-fn draws(slots: u32, attempt: impl Fn(Field) -> Rule) -> Vec<Rule> {
-    let random = std::iter::repeat_n(slots, if slots > 1 { DRAWS } else { 0 });
-    random.chain([1]).map(|slots| attempt(Slot(slots))).chain([vec![DROP]]).collect()
+    /// Draws until a slot is full. A packet that straddles a commit may find none, and must not leave untranslated.
+    ///
+    /// The kernel walks a whole map for each new rule that names it, so the draws share one rule, in a chain of its own.
+    fn drawing(&self, mut rules: Vec<Rule>, slots: u32, attempt: impl Fn(Field) -> Rule) -> Vec<Chain> {
+        let draw = self.draw_name().map(|name| Chain::plain(&name, vec![attempt(Slot(slots))]));
+        rules.extend(draw.iter().flat_map(|draw| vec![vec![jump(&draw.name)]; DRAWS]));
+        rules.extend([attempt(Slot(1)), vec![DROP]]);
+        draw.into_iter().chain([Chain::plain(&self.name(), rules)]).collect()
+    }
 }
 
 // `nft` cannot feed one map's result to another lookup, so affinity borrows the packet's two addresses: the source
@@ -209,18 +225,14 @@ fn affinity(family: Family) -> Lookup {
     Lookup(Set::Affinity.key(family), Set::Affinity)
 }
 
-fn recall(family: Family, list: List, slots: u32) -> Vec<Rule> {
+fn recall(family: Family, list: List) -> Vec<Rule> {
     let remembered = Load(Destination, affinity(family));
     let live = Lookup(vec![Source, Destination], Set::StickyTokens(list));
-    let mut rules = vec![
+    vec![
         vec![remembered.clone(), In(live.clone()), goto(STICKY_DELIVER)],
         // An update would keep the old token.
         vec![remembered, NotIn(live), Delete(affinity(family), Destination)],
-    ];
-    rules.extend(draws(slots, |slot| {
-        vec![Load(Destination, Lookup(vec![Source, slot], Set::StickySlots(list))), goto(STICKY_DELIVER)]
-    }));
-    rules
+    ]
 }
 
 pub fn sticky_deliver() -> Chain {

@@ -55,7 +55,7 @@ impl Contents {
     }
 
     pub fn chains(&self) -> Vec<Chain> {
-        let mut shared = Vec::from_iter(self.shared_chains.used().map(|it| it.chain(&self.host, self.options)));
+        let mut shared = Vec::from_iter(self.shared_chains.used().flat_map(|it| it.chains(&self.host, self.options)));
         shared.sort_unstable_by(|left, right| left.name.cmp(&right.name));
         let mut chains = chains::fixed(&self.host, self.options);
         chains.extend((!self.options.has_sticky_chains).then(chains::sticky_deliver));
@@ -83,7 +83,7 @@ impl Contents {
         placement.elements(self.options, &mut check);
         let shared = HashSet::<_>::from_iter(placement.chains());
         shared.iter().for_each(|chain| ranges_of(chain, &mut check));
-        found || shared.iter().any(|chain| chains.contains(&chain.name()))
+        found || shared.iter().flat_map(SharedChain::names).any(|name| chains.contains(&name))
     }
 
     pub fn set_host(&mut self, host: &Arc<Host>, edits: &mut Edits) {
@@ -92,7 +92,7 @@ impl Contents {
         let fixed = chains::fixed(host, self.options).into_iter().filter(|chain| !old_chains.contains(chain));
         let entries =
             self.shared_chains.used().filter(|it| before.pods != host.pods && matches!(it, SharedChain::Entry(_)));
-        fixed.chain(entries.map(|it| it.chain(host, self.options))).for_each(|chain| edits.replace_chain(chain));
+        fixed.chain(entries.flat_map(|it| it.chains(host, self.options))).for_each(|chain| edits.replace_chain(&chain));
         let [old, new] = [&before, host].map(|host| HashSet::<_>::from_iter(chains::fixed_elements(host)));
         old.difference(&new).for_each(|element| edits.delete(element));
         new.difference(&old).for_each(|element| edits.add(element));
@@ -114,11 +114,11 @@ impl Contents {
         let (added, removed) = self.shared_chains.settle();
         for chain in added {
             ranges_of(&chain, &mut |element| edits.add(&element));
-            edits.add_chain(chain.chain(&self.host, self.options));
+            chain.chains(&self.host, self.options).iter().for_each(|chain| edits.add_chain(chain));
         }
         for chain in removed {
             ranges_of(&chain, &mut |element| edits.delete(&element));
-            edits.delete_chain(chain.name());
+            chain.names().for_each(|name| edits.delete_chain(&name));
         }
     }
 

@@ -9,6 +9,7 @@ use super::batch::Batch;
 use super::contents::Contents;
 use super::sets::{Element, Packed, Set};
 use super::syntax::Chain;
+use super::{Error, Kernel};
 
 const FIRST: usize = 0;
 const MAIN: usize = 1;
@@ -16,8 +17,6 @@ const LAST: usize = 2;
 
 pub struct Edits {
     pub batches: Vec<Batch>,
-    pub written_chains: Vec<Chain>,
-    pub deleted_chains: Vec<String>,
     /// Kept while an audit is under way.
     pub journal: Option<Journal>,
 }
@@ -31,18 +30,19 @@ pub struct Journal {
 
 impl Edits {
     pub fn new(contents: &Contents) -> Self {
-        Self::of(Vec::from([FIRST, MAIN, LAST].map(|_| contents.batch())))
+        Self { batches: [FIRST, MAIN, LAST].map(|_| contents.batch()).into(), journal: None }
     }
 
     /// All in one batch, in which a refusal names its element.
     pub fn for_trial(contents: &Contents) -> Self {
         let mut batch = contents.batch();
         batch.is_itemised = true;
-        Self::of(vec![batch])
+        Self { batches: vec![batch], journal: None }
     }
 
-    fn of(batches: Vec<Batch>) -> Self {
-        Self { batches, written_chains: Vec::new(), deleted_chains: Vec::new(), journal: None }
+    /// Returns whether there was anything to write.
+    pub fn commit(self, kernel: &mut Kernel) -> Result<bool, Error> {
+        self.batches.into_iter().try_fold(false, |wrote, batch| Ok(kernel.commit(batch)? | wrote))
     }
 
     fn batch(&mut self, turn: usize) -> &mut Batch {
@@ -72,19 +72,16 @@ impl Edits {
         }
     }
 
-    pub fn add_chain(&mut self, chain: Chain) {
-        self.batch(if chain.hook.is_some() { MAIN } else { FIRST }).add_chain(&chain);
-        self.written_chains.push(chain);
+    pub fn add_chain(&mut self, chain: &Chain) {
+        self.batch(if chain.hook.is_some() { MAIN } else { FIRST }).add_chain(chain);
     }
 
-    pub fn replace_chain(&mut self, chain: Chain) {
-        self.batch(MAIN).replace_rules(&chain);
-        self.written_chains.push(chain);
+    pub fn replace_chain(&mut self, chain: &Chain) {
+        self.batch(MAIN).replace_rules(chain);
     }
 
-    pub fn delete_chain(&mut self, name: String) {
-        self.batch(LAST).delete_chain(&name);
-        self.deleted_chains.push(name);
+    pub fn delete_chain(&mut self, name: &str) {
+        self.batch(LAST).delete_chain(name);
     }
 
     pub fn add_set(&mut self, set: Set) {

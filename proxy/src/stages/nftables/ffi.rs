@@ -194,36 +194,40 @@ impl Encoder {
         self.built()
     }
 
-    /// Only a refusal of it is answered. `more` is an attribute that the object has no setter for.
-    pub fn message(
-        &mut self,
-        object: &dyn NlMsg,
-        sequence: u32,
-        action: MsgType,
-        more: Option<(u16, [u8; 4])>,
-    ) -> &[u8] {
+    /// Only a refusal of it is answered.
+    pub fn message(&mut self, object: &dyn NlMsg, sequence: u32, action: MsgType) -> &[u8] {
         // SAFETY: the scratch space is aligned, and longer than `nft_nlmsg_maxsize`.
         unsafe { object.write(self.scratch(), sequence, action) };
         // A netlink header is the message's length, and then its type and flags.
         self.0[1] &= !word(0, libc::NLM_F_ACK as u16);
-        if let Some((kind, value)) = more {
-            let end = self.0[0].div_ceil(4) as usize;
-            self.0[end..][..2].copy_from_slice(&[word(8, kind), u32::from_ne_bytes(value)]);
-            self.0[0] = 4 * (end as u32 + 2);
-        }
         self.built()
     }
 
+    /// The last message, with an attribute that its object has no setter for.
+    pub fn append(&mut self, kind: u16, value: [u8; 12]) -> &[u8] {
+        let (end, value) = (self.words(), value.as_chunks().0.iter().copied().map(u32::from_ne_bytes));
+        self.0[end..].iter_mut().zip([word(16, kind)].into_iter().chain(value)).for_each(|(to, from)| *to = from);
+        self.0[0] = 4 * (end as u32 + 4);
+        self.built()
+    }
+
+    /// It is cleared, as an old libmnl leaves padding as it finds it, and equal rules must be equal bytes.
     fn scratch(&mut self) -> *mut c_void {
         if self.0.is_empty() {
             self.0 = SPARE.take();
             self.0.resize(SCRATCH_LEN / 4, 0);
         }
+        let used = self.words();
+        self.0[..used].fill(0);
         self.0.as_mut_ptr().cast()
     }
 
+    fn words(&self) -> usize {
+        self.0[0].div_ceil(4) as usize
+    }
+
     fn built(&self) -> &[u8] {
-        let words = &self.0[..self.0[0].div_ceil(4) as usize];
+        let words = &self.0[..self.words()];
         // SAFETY: initialised words are valid as bytes, and the length is theirs.
         unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), size_of_val(words)) }
     }

@@ -6,7 +6,7 @@ use model::Family;
 use nfnetlink::Attributes;
 use nix::libc;
 
-use super::batch::{Batch, SIGNATURE};
+use super::batch::{Batch, SIGNED};
 use super::kernel::{nfta, request};
 use super::{Error, Kernel};
 
@@ -55,7 +55,7 @@ fn parse(rule: Attributes<'_>) -> Option<ForeignRule> {
         chain: rule.get(nfta::RULE_CHAIN)?.text()?.to_owned(),
         target,
         digest: hasher.map(|hasher| hasher.finish()),
-        is_signed: rule.get(nfta::RULE_USER_DATA).is_some_and(|it| it.bytes() == SIGNATURE),
+        is_signed: rule.get(nfta::RULE_USER_DATA).is_some_and(|it| it.bytes().starts_with(&SIGNED)),
         handle: u64::from_be_bytes(rule.get(nfta::RULE_HANDLE)?.array()?),
     })
 }

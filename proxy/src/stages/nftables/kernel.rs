@@ -7,11 +7,10 @@ use model::Family;
 use nfnetlink::{Attributes, Message, Request, Socket};
 use nix::libc;
 
-use super::batch::{Batch, Encoded, Part, SIGNATURE};
+use super::batch::{Batch, Encoded, Part, Signature};
 use super::expressions::nfproto;
 use super::set_types::Declaration;
 use super::{Error, TABLE, split};
-use crate::stages::digest::Digest;
 use crate::stages::monitor::{self, Monitor, Touched};
 
 /// Attribute numbers, from linux/netfilter/nf_tables.h.
@@ -206,20 +205,11 @@ impl Kernel {
         Ok(names)
     }
 
-    /// The digest of a chain's rules, unless another program wrote one of them.
-    pub(super) fn rule_digest(&mut self, family: Family, chain: &str) -> Result<Option<Digest>, Error> {
-        let mut digest = Some(Digest::default());
-        self.dump(
-            family,
-            TABLE,
-            request(libc::NFT_MSG_GETRULE, family, TABLE).text(nfta::RULE_CHAIN, chain),
-            |rule| {
-                let is_signed = rule.get(nfta::RULE_USER_DATA).is_some_and(|it| it.bytes() == SIGNATURE);
-                let expressions = rule.get(nfta::RULE_EXPRESSIONS).map(Attributes::bytes);
-                digest = digest.filter(|_| is_signed).map(|digest| digest.with(expressions));
-            },
-        )?;
-        Ok(digest)
+    /// Of each of the chain's rules. Another program's has none.
+    pub(super) fn signatures(&mut self, family: Family, chain: &str) -> Result<Vec<Option<Signature>>, Error> {
+        let (request, mut all) = (request(libc::NFT_MSG_GETRULE, family, TABLE).text(nfta::RULE_CHAIN, chain), vec![]);
+        self.dump(family, TABLE, request, |rule| all.push(rule.get(nfta::RULE_USER_DATA).and_then(Attributes::array)))?;
+        Ok(all)
     }
 
     /// A commit meanwhile can make it pass over an object, or show one twice.

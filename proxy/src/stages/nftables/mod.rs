@@ -29,7 +29,7 @@ mod tables;
 pub mod tags;
 mod text;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,9 +46,7 @@ pub use self::presence::Presence;
 use self::read_back::{Findings, Found, Snapshot};
 use self::sets::Set;
 pub use self::survey::{relay_listeners, survey};
-use self::syntax::Chain;
 pub use self::text::render;
-use super::digest::Digest;
 use super::{Drift, Purpose, ReadBack, Repair, Rules, Stage, Support};
 use crate::config::{Config, Mode};
 
@@ -108,7 +106,6 @@ pub struct Nftables {
     reader: Arc<Mutex<Option<Kernel>>>,
     /// `None` before the first repair.
     contents: Option<Contents>,
-    written: HashMap<String, Written>,
     needs_gate: bool,
     /// Kept while an audit is under way.
     journal: Option<Journal>,
@@ -121,12 +118,6 @@ pub struct Nftables {
     stop: Arc<AtomicBool>,
 }
 
-/// The digests of a chain as it was last written.
-struct Written {
-    statements: Digest,
-    read_back: Digest,
-}
-
 impl Nftables {
     pub fn new(kernel: Arc<Mutex<Kernel>>, family: Family, options: Options) -> Self {
         Self {
@@ -135,7 +126,6 @@ impl Nftables {
             kernel,
             reader: Arc::default(),
             contents: None,
-            written: HashMap::new(),
             needs_gate: true,
             journal: None,
             unrepaired: None,
@@ -143,26 +133,6 @@ impl Nftables {
             overfull: Vec::new(),
             stop: Arc::default(),
         }
-    }
-
-    /// Returns whether there was anything to write.
-    fn commit(&mut self, kernel: &mut Kernel, edits: Edits) -> Result<bool, Error> {
-        for name in edits.written_chains.iter().map(|chain| &chain.name).chain(&edits.deleted_chains) {
-            self.written.remove(name);
-        }
-        let wrote =
-            edits.batches.into_iter().try_fold(false, |wrote, batch| kernel.commit(batch).map(|it| it | wrote))?;
-        self.note_written(kernel, edits.written_chains).map(|()| wrote)
-    }
-
-    /// A chain that another program has edited already is not noted, so the next repair writes it again.
-    fn note_written(&mut self, kernel: &mut Kernel, chains: Vec<Chain>) -> Result<(), Error> {
-        for chain in chains {
-            let read_back = kernel.rule_digest(self.family, &chain.name)?.filter(|it| it.rules == chain.rules.len());
-            let statements = Digest::default().with(&chain);
-            self.written.extend(read_back.map(|read_back| (chain.name, Written { statements, read_back })));
-        }
-        Ok(())
     }
 }
 
@@ -179,7 +149,7 @@ impl Stage for Nftables {
         }
         contents.change(changes, &table.relay, &mut edits);
         self.journal = edits.journal.take();
-        Ok(self.commit(&mut self.kernel.lock_arc(), edits).map(drop)?)
+        Ok(edits.commit(&mut self.kernel.lock()).map(drop)?)
     }
 
     fn look(&mut self, _: &Table, thorough: bool) -> Drift {

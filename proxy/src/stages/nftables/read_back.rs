@@ -1,6 +1,6 @@
 //! Compares the kernel's table with what it should hold. This runs beside the sync loop, which may write meanwhile.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,7 +15,6 @@ use super::set_types::Declaration;
 use super::sets::{Element, Packed, Set};
 use super::survey::Affinities;
 use super::{Error, Kernel, Options, TABLE, sources};
-use crate::stages::digest::Digest;
 
 /// The table as it was when the read-back began.
 pub struct Snapshot {
@@ -47,8 +46,8 @@ pub enum Found {
 #[derive(Default)]
 pub struct Differences {
     pub outline: Outline,
-    /// Of each chain's rules.
-    pub digests: HashMap<String, Option<Digest>>,
+    /// Those that are missing, altered or unwanted.
+    pub chains: Vec<String>,
     pub missing: Vec<Element>,
     pub unwanted: Vec<(Set, Packed)>,
     /// How many elements the sets should have.
@@ -111,9 +110,12 @@ impl Snapshot {
     }
 
     fn differences(&self, kernel: &mut Kernel, contents: &Contents, outline: Outline) -> Result<Differences, Error> {
-        let (family, mut digests) = (self.host.family, HashMap::new());
-        for name in outline.chains.keys() {
-            digests.insert(name.clone(), kernel.rule_digest(family, name)?);
+        let (family, mut scratch) = (self.host.family, contents.batch());
+        let mut chains = BTreeSet::from_iter(outline.chains.keys().cloned());
+        for chain in contents.chains() {
+            if !chains.remove(&chain.name) || kernel.signatures(family, &chain.name)? != scratch.signatures(&chain) {
+                chains.insert(chain.name);
+            }
         }
 
         // Hashes stand in for the elements, which would take ten times the memory.
@@ -148,7 +150,14 @@ impl Snapshot {
             kernel.look_up(family, set, keys, |element, packets| note(&mut tally, element, packets))?;
         }
         missing.retain(|element| !tally.is_present[&wanted(element)]);
-        Ok(Differences { outline, digests, missing, unwanted: tally.unwanted, sizes, undumped: large })
+        Ok(Differences {
+            outline,
+            chains: Vec::from_iter(chains),
+            missing,
+            unwanted: tally.unwanted,
+            sizes,
+            undumped: large,
+        })
     }
 }
 

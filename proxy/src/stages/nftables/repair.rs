@@ -1,6 +1,6 @@
 //! Writes what a read-back has found to differ, and finds the ports whose rules the kernel refuses.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::sync::Arc;
 
@@ -13,7 +13,6 @@ use super::read_back::{Differences, Found};
 use super::sets::{Element, Set};
 use super::{Error, Kernel, Nftables, TABLE, sources};
 use crate::stages::Repair;
-use crate::stages::digest::Digest;
 
 const ELEMENTS_PER_PIECE: usize = 2048;
 
@@ -29,7 +28,7 @@ impl Nftables {
     ) -> Result<Repair, Error> {
         let mut edits = Edits::new(contents);
         self.edit(kernel, contents, found, &mut edits)?;
-        let wrote = self.commit(kernel, edits)? | self.retype(kernel, contents, table, &found.outline)?;
+        let wrote = edits.commit(kernel)? | self.retype(kernel, contents, table, &found.outline)?;
         // A crawl sees only what packets can reach, and a write can make a dump pass over an element.
         let may_hide = |set: &Set| found.undumped.contains(set) || journal.growth.contains_key(set);
         let is_overfull = |set: &Set| match kernel.set_size(self.family, &set.name()) {
@@ -51,22 +50,19 @@ impl Nftables {
         found: &Differences,
         edits: &mut Edits,
     ) -> Result<(), Error> {
-        let (family, outline, chains) = (self.family, &found.outline, contents.chains());
-        let wanted = HashSet::<_>::from_iter(chains.iter().map(|chain| &chain.name));
+        let (family, outline) = (self.family, &found.outline);
+        let wanted = if found.chains.is_empty() { Vec::new() } else { contents.chains() };
+        let (wanted, mut scratch) =
+            (HashMap::<_, _>::from_iter(wanted.iter().map(|it| (&it.name, it))), contents.batch());
         // The findings may be older than a write, so whatever they say against a chain is asked again.
-        for name in outline.chains.keys().filter(|name| !wanted.contains(name) && kernel.has_chain(family, TABLE, name))
-        {
-            edits.delete_chain(name.clone());
-        }
-        for chain in chains {
-            let written = self.written.get(&chain.name).filter(|it| it.statements == Digest::default().with(&chain));
-            if written.is_some_and(|it| found.digests.get(&chain.name) == Some(&Some(it.read_back))) {
-                continue;
-            }
-            if !kernel.has_chain(family, TABLE, &chain.name) {
-                edits.add_chain(chain);
-            } else if written.is_none() || kernel.rule_digest(family, &chain.name)? != written.map(|it| it.read_back) {
-                edits.replace_chain(chain);
+        for name in &found.chains {
+            match (wanted.get(name), kernel.has_chain(family, TABLE, name)) {
+                (None, true) => edits.delete_chain(name),
+                (Some(chain), false) => edits.add_chain(chain),
+                (Some(chain), true) if kernel.signatures(family, name)? != scratch.signatures(chain) => {
+                    edits.replace_chain(chain);
+                }
+                _ => {}
             }
         }
         contents.sets().filter(|set| !outline.sets.contains_key(&set.name())).for_each(|set| edits.add_set(set));
@@ -89,7 +85,6 @@ impl Nftables {
         table: &Table,
         exists: bool,
     ) -> Result<Repair, Error> {
-        self.written.clear();
         self.overfull.clear();
         // The kernel takes one piece while the next is encoded. After a failure it gets no more, and so no hooks.
         let (pieces, encoded) = std::sync::mpsc::sync_channel(0);
@@ -107,7 +102,6 @@ impl Nftables {
             drop(pieces);
             writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
-        self.note_written(kernel, contents.chains())?;
         Ok(Repair { wrote: true, departed: Vec::new() })
     }
 
