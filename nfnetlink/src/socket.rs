@@ -1,12 +1,13 @@
 //! Sending batches and streaming dumps.
 
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::ops::ControlFlow;
+use std::os::fd::AsRawFd;
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR, NLMSG_DONE, NLMSG_ERROR};
 use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER};
 use nix::libc::MSG_DONTWAIT;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{MsgFlags, MultiHeaders, getsockopt, recvmmsg, setsockopt, sockopt};
 
 use crate::{Error, Message, Request};
 
@@ -120,7 +121,7 @@ impl Socket {
         }
     }
 
-    /// Sends a request that has `count` answers, or else fewer and an error.
+    /// Sends a request that has `count` answers, or else fewer and an error. Together they must fit 64 KiB.
     pub fn ask_for_several(
         &mut self,
         request: &Request,
@@ -128,13 +129,21 @@ impl Socket {
         mut visit: impl FnMut(Message<'_>),
     ) -> Result<(), Error> {
         self.send(request, 0)?;
+        let room = RECEIVE_BUFFER_LEN / count.max(1);
+        let mut places = Vec::from_iter(self.buffer.chunks_exact_mut(room).take(count).map(|it| [IoSliceMut::new(it)]));
+        let mut headers = MultiHeaders::<()>::preallocate(count, None);
+        let answers = recvmmsg(self.inner.as_raw_fd(), &mut headers, &mut places, MsgFlags::MSG_DONTWAIT, None);
+        let lengths = Vec::from_iter(
+            answers.map_err(|errno| Error::during("read an answer")(errno.into()))?.map(|answer| answer.bytes),
+        );
+        let mut answers =
+            self.buffer.chunks(room).zip(lengths).map(|(it, length)| Message::split(&it[..length]).next());
         for _ in 0..count {
-            let datagram = self.receive(MSG_DONTWAIT).map_err(Error::during("read an answer"))?;
-            for message in Message::split(datagram) {
-                match message.error().filter(|_| message.kind == NLMSG_ERROR) {
-                    Some(error) => return Err(Error::during("query")(error)),
-                    None => visit(message),
-                }
+            let message =
+                answers.next().flatten().ok_or(io::ErrorKind::InvalidData.into()).map_err(Error::during("query"))?;
+            match message.error().filter(|_| message.kind == NLMSG_ERROR) {
+                Some(error) => return Err(Error::during("query")(error)),
+                None => visit(message),
             }
         }
         Ok(())

@@ -125,7 +125,7 @@ fn flows_move_while_the_sweeps_rest(lab: &Lab<'_>) {
     let ports = (80..88).map(|port| json!({"name": format!("p{port}"), "port": port, "protocol": "UDP"}));
     let busy = lab.service("busy", Udp).in_families(&[V4]).with(json!({"ports": Vec::from_iter(ports)}));
     let (busy, dns) = (lab.apply(busy), lab.apply(lab.service("dns", Udp).to(&[&lab.a])));
-    lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..1)));
+    lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..4)));
     let proxy = lab.start(&["-v=4"]);
     lab.node1.sysctl("netfilter/nf_conntrack_udp_timeout", "600");
     let target = busy.cluster().addresses[0];
@@ -142,7 +142,7 @@ fn flows_move_while_the_sweeps_rest(lab: &Lab<'_>) {
     let mut rounds = (1..).zip([&lab.a2, &lab.a].into_iter().cycle());
     eventually_within(Duration::from_secs(60), "two flows move between dumps", || {
         let (round, backend) = rounds.next().unwrap();
-        lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..1).chain(fillers(round * 4..round * 4 + 4))));
+        lab.apply_endpoints(busy.clone().to_endpoints(fillers(0..4).chain(fillers(round * 4..round * 4 + 4))));
         lab.apply_endpoints(dns.clone().to(&[backend]));
         flow.reaches(backend);
         let log = proxy.log();

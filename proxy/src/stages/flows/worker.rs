@@ -124,12 +124,13 @@ impl Worker {
 
     fn sweep(&mut self, family: Family, protocol: Protocol, due: &Due) -> Result<(), conntrack::Error> {
         let (started, mut deleted, mut busy) = (Instant::now(), 0, BusyFlows::default());
-        let (mut filters, widest, mut known) = (due.filters(family, protocol), widest(family, protocol), None);
-        if protocol == Protocol::Udp && (filters.contains(&widest) || (self.is_pressed && filters.len() > 1)) {
+        let filters = if self.is_pressed { [widest(family, protocol)].into() } else { due.filters(family, protocol) };
+        let (is_wide, mut known) =
+            (filters.iter().any(|it| it.destination_address.or(it.server_address).is_none()), None);
+        if protocol == Protocol::Udp && is_wide {
             _ = self.conntrack.follow_new_flows(true);
-            let list = &mut self.known.get_or_insert((PerFamily::default(), started)).0[family];
-            *list = KnownFlows::default();
-            (filters, known) = ([widest].into(), Some(list));
+            let list = known.insert(&mut self.known.get_or_insert((PerFamily::default(), started)).0[family]);
+            **list = KnownFlows::default();
         }
         for filter in filters {
             deleted += self.conntrack.judge(&filter, |flow| {

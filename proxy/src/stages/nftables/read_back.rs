@@ -119,15 +119,16 @@ impl Snapshot {
         }
 
         // Hashes stand in for the elements, which would take ten times the memory.
-        let (hasher, mut sizes, mut tally) = (RandomState::new(), HashMap::new(), Tally::default());
+        let (hasher, mut sizes) = (RandomState::new(), HashMap::new());
         let wanted = |element: &Element| hasher.hash_one((element, self.options.counts && element.set.counts()));
-        let mut roots = Vec::new();
+        let (mut roots, mut hashes) = (Vec::new(), Vec::new());
         contents.each_element(self.ports.iter(), |element| {
             *sizes.entry(element.set).or_default() += 1;
-            tally.is_present.insert(wanted(&element), false);
+            hashes.push((wanted(&element), false));
             roots.extend(matches!(element.set, Set::Frontends(_) | Set::StickyPorts(_)).then_some(element));
         });
-        tally.unseen = tally.is_present.len();
+        let is_present = HashMap::from_iter(hashes);
+        let mut tally = Tally { unseen: is_present.len(), is_present, unwanted: Vec::new() };
         let note = |tally: &mut Tally, element: Element, packets: Option<u64>| {
             tally.found(hasher.hash_one((&element, packets.is_some())), &element);
         };
@@ -161,7 +162,6 @@ impl Snapshot {
     }
 }
 
-#[derive(Default)]
 struct Tally {
     /// By the hash of each element that is wanted or has been found.
     is_present: HashMap<u64, bool>,
