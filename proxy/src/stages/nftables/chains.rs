@@ -141,7 +141,7 @@ impl Shape {
 }
 
 /// What an entry chain's name says of the elements that go with its frontends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Reach {
     /// As in [`Shape`].
     pub slots: [u32; 2],

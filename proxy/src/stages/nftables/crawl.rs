@@ -47,18 +47,20 @@ impl Crawl<'_> {
             Ok::<_, Error>(())
         };
         for form in KeyForm::ALL {
-            let mut frontends = HashSet::new();
+            let (mut frontends, mut sticky) = (HashMap::new(), HashMap::new());
             read(&mut self, Set::Frontends(form), None, &mut |element| {
                 if let Value::Verdict(Verdict::Goto(chain)) = &element.value {
-                    frontends.insert((element.key, Reach::of(chain)));
+                    let reach = Reach::of(chain);
+                    widen(frontends.entry(element.key).or_insert(reach), &reach);
+                    if reach.sticky {
+                        widen(sticky.entry(element.key).or_default(), &reach);
+                    }
                 }
             })?;
             let frontends = Vec::from_iter(frontends);
             for list in List::ALL {
                 read(&mut self, Set::Backends(form, list), Some(slots(&frontends, list)), &mut |_| {})?;
             }
-            let mut sticky = HashMap::new();
-            frontends.iter().filter(|it| it.1.sticky).for_each(|(key, it)| widen(sticky.entry(*key).or_default(), it));
             read(&mut self, Set::StickyPorts(form), None, &mut |element| {
                 if let (Some(reach), Value::Data(id)) = (sticky.get(&element.key), &element.value) {
                     widen(ids.entry(*id).or_default(), reach);
@@ -89,19 +91,22 @@ impl Crawl<'_> {
 
     /// Returns whether the set was too large to dump.
     fn read(&mut self, set: Set, keys: Option<Keys<'_>>, visit: impl Visit) -> Result<bool, Error> {
-        let known = [self.outline.sizes.get(&set.name()), self.expected.get(&set)].into_iter().flatten().max();
+        let size = self.outline.sizes.get(&set.name()).copied();
+        let known = size.max(self.expected.get(&set).copied());
         match keys {
             _ if !self.outline.sets.contains_key(&set.name()) => Ok(false),
-            Some((count, keys)) if count.max(known.copied().unwrap_or(0)) > SMALL_SET => {
-                self.kernel.look_up(self.family, set, keys, visit).map(|()| true)
+            Some((count, keys)) if count.max(known.unwrap_or(0)) > SMALL_SET => {
+                self.kernel.look_up(self.family, set, size, keys, visit).map(|()| true)
             }
             _ => self.kernel.dump_set(self.family, set, visit).map(|()| false),
         }
     }
 }
 
+/// Makes `all` cover the slots of both.
 fn widen(all: &mut Reach, other: &Reach) {
     all.slots = [0, 1].map(|list| all.slots[list].max(other.slots[list]));
+    (all.sticky, all.relayed) = (all.sticky && other.sticky, all.relayed || other.relayed);
 }
 
 /// With their number.

@@ -43,38 +43,61 @@ impl Kernel {
     }
 
     /// Visits those of `keys` that are there, in time linear in their number.
+    ///
+    /// A miss ends its request, and is mostly followed by more empty slots. So the further keys that differ from it only
+    /// in their last field are put off, and left out if the set's `size` has been found without them.
     pub(super) fn look_up(
         &mut self,
         family: Family,
         set: Set,
-        mut keys: impl Iterator<Item = Packed>,
+        size: Option<usize>,
+        keys: impl Iterator<Item = Packed>,
         mut visit: impl Visit,
     ) -> Result<(), Error> {
-        let (mut asked, head) = (Vec::new(), elements_of(family, set));
+        let (head, mut keys) = (elements_of(family, set), keys.peekable());
+        let (mut asked, mut put_off, mut found) = (Vec::new(), Vec::new(), 0);
+        loop {
+            asked.extend(keys.by_ref().take(KEYS_PER_REQUEST - asked.len()));
+            if asked.is_empty() {
+                break;
+            }
+            let count = self.ask_for(&head, set, &asked, &mut visit)?;
+            found += count;
+            let miss = asked.get(count).copied();
+            asked.drain(..count + usize::from(miss.is_some()));
+            let is_sibling = |key: &Packed| miss.is_some_and(|miss| stem(&miss) == stem(key));
+            put_off.extend(asked.extract_if(.., |key| is_sibling(key)));
+            put_off.extend(std::iter::from_fn(|| keys.next_if(is_sibling)));
+        }
+        // After a hit the next keys are asked for together again.
+        let (mut rest, mut at_once) = (if size == Some(found) { &[][..] } else { &put_off[..] }, 1);
+        while !rest.is_empty() {
+            let asked = &rest[..at_once.min(rest.len())];
+            let count = self.ask_for(&head, set, asked, &mut visit)?;
+            (rest, at_once) =
+                if count == asked.len() { (&rest[count..], KEYS_PER_REQUEST) } else { (&rest[count + 1..], 1) };
+        }
+        Ok(())
+    }
+
+    /// Returns how many of the first keys are there.
+    fn ask_for(&mut self, head: &Request, set: Set, keys: &[Packed], visit: &mut impl Visit) -> Result<usize, Error> {
         let element = |list: Request, key: &Packed| {
             let key = |it: Request| it.nested(nfta::ELEMENT_KEY, |it| it.attribute(nfta::DATA_VALUE, key.as_bytes()));
             list.nested(nfta::LIST_ELEMENT, key)
         };
-        // Keys that are not there come in runs, and each ends its request. So a miss is followed by short ones.
-        let mut wanted = KEYS_PER_REQUEST;
-        loop {
-            asked.extend(keys.by_ref().take(KEYS_PER_REQUEST - asked.len()));
-            let (count, mut found) = (asked.len().min(wanted), 0);
-            if count == 0 {
-                return Ok(());
-            }
-            let request = head.clone().nested(nfta::ELEMENTS, |list| asked[..count].iter().fold(list, element));
-            let result = self.socket.ask_for_several(&request, count, |message| {
-                found += 1;
-                each_in(message.attributes(), set, &mut visit);
-            });
-            match result {
-                Err(error) if !error.is_not_found() => return Err(error.into()),
-                Err(_) => (wanted, _) = (1, asked.drain(..=found)),
-                Ok(()) => (wanted, _) = (KEYS_PER_REQUEST, asked.drain(..count)),
-            }
-        }
+        let (request, mut found) = (head.clone().nested(nfta::ELEMENTS, |list| keys.iter().fold(list, element)), 0);
+        let result = self.socket.ask_for_several(&request, keys.len(), |message| {
+            found += 1;
+            each_in(message.attributes(), set, visit);
+        });
+        result.or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error.into()) }).map(|()| found)
     }
+}
+
+/// Without its slot.
+fn stem(key: &Packed) -> &[u8] {
+    &key.as_bytes()[..key.as_bytes().len().saturating_sub(4)]
 }
 
 fn elements_of(family: Family, set: Set) -> Request {

@@ -148,7 +148,7 @@ impl Snapshot {
         }
         for set in contents.sets().filter(|set| outline.sets.contains_key(&set.name())) {
             let keys = missing.iter().filter(|it| it.set == set).map(|it| it.key);
-            kernel.look_up(family, set, keys, |element, packets| note(&mut tally, element, packets))?;
+            kernel.look_up(family, set, None, keys, |element, packets| note(&mut tally, element, packets))?;
         }
         missing.retain(|element| !tally.is_present[&wanted(element)]);
         Ok(Differences {
