@@ -37,6 +37,7 @@ while read -r _ goal _; do
     *) check "make $goal" make "$goal" ;;
     esac
 done < <(grep '^make ' README.md)
+check "other scenarios" env LAB_REST=1 make scenarios
 for goal in test-image test-cluster test-upgrade test-package test-kernel; do
     check "make $goal" make "$goal"
 done

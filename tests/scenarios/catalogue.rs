@@ -15,9 +15,21 @@ macro_rules! scenarios {
     };
 }
 
-/// These are about what the rules say, which is the same text in both variants of iptables, and not how they are written.
-const SAME_IN_BOTH_VARIANTS: [&str; 8] =
-    ["command_line", "configuration", "endpoints", "families", "health", "manifests", "node_ports", "policies"];
+/// The modules that reach a mode's own code. The others are about what the model decides, or what all modes share, and
+/// `generated` holds each mode to the model.
+fn own_modules(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Iptables(Variant::Nft) => {
+            "affinity basics commands endurance faults generated handover hosts iptables monitoring neighbours \
+             node_ports sharing source_ranges updates"
+        }
+        // The rules are the same text as in the other variant, but are written and read back in another way.
+        Mode::Iptables(Variant::Legacy) => "commands faults iptables sharing",
+        Mode::Ebpf => "basics commands conntrack endurance faults generated monitoring source_ranges updates",
+        Mode::Userspace => "affinity basics conntrack generated hosts monitoring updates",
+        Mode::Nftables => "",
+    }
+}
 
 type Applies = fn(Subject) -> bool;
 
@@ -42,18 +54,12 @@ impl Scenario {
     /// Whether a short run leaves it out, because another subject runs the same code.
     pub fn is_covered_elsewhere(&self, subject: Subject) -> bool {
         let applies = |other| self.exception(other).is_none();
-        match subject.mode {
-            // Behind XDP, the tc program and the socket path work too.
-            Mode::Ebpf => {
-                subject.edge != Some(Hook::Xdp)
-                    && [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)].into_iter().all(applies)
-            }
-            Mode::Iptables(Variant::Legacy) => {
-                SAME_IN_BOTH_VARIANTS.iter().any(|module| self.name.starts_with(module))
-                    && applies(Subject::fairlead(Mode::Iptables(Variant::Nft)))
-            }
-            _ => false,
-        }
+        let is_shared = !own_modules(subject.mode).split(' ').any(|it| self.name.split("::").next() == Some(it));
+        // Behind XDP, the tc program and the socket path work too.
+        let is_behind_xdp = subject.mode == Mode::Ebpf
+            && subject.edge != Some(Hook::Xdp)
+            && [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)].into_iter().all(applies);
+        is_behind_xdp || (is_shared && subject.mode != Mode::Nftables && applies(Subject::fairlead(Mode::Nftables)))
     }
 
     pub fn wired(mut self, wiring: Wiring) -> Self {

@@ -32,10 +32,11 @@ fn incremental_equals_fresh(lab: &Lab<'_>) {
     let mut proxy = start().synced(&Family::ALL);
     let empty = kernel_state(lab, &proxy);
     let (random, mut objects) = (&mut Rng::with_seed(11), BTreeMap::new());
-    for _ in 0..if is_soak() { 10 } else { 1 } {
-        for step in 0..2000 {
+    let (rounds, steps, faulty) = if is_soak() { (10, 2000, 1700) } else { (1, 500, 400) };
+    for _ in 0..rounds {
+        for step in 0..steps {
             // The last stretch has no fault, as the recovery from one reads the kernel back and would hide a slip.
-            match if step < 1700 { random.u16(..400) } else { u16::MAX } {
+            match if step < faulty { random.u16(..steps / 5) } else { u16::MAX } {
                 0 => proxy = (drop(proxy), start()).1,
                 1 => {
                     let _jam = Jam::new(lab);
@@ -49,7 +50,7 @@ fn incremental_equals_fresh(lab: &Lab<'_>) {
                 }
                 _ => edit(lab, &mut objects, random),
             }
-            if step == 1700 {
+            if step == faulty {
                 catch_up(lab, &steady);
             }
         }

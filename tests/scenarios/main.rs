@@ -113,7 +113,7 @@ fn main() {
     // Scenarios mostly wait, so more of them than cores can run at once.
     arguments.test_threads.get_or_insert(4);
 
-    let is_short = std::env::var_os("LAB_SHORT").is_some();
+    let [is_short, is_rest] = ["LAB_SHORT", "LAB_REST"].map(|name| std::env::var_os(name).is_some());
     let mut trials = Vec::new();
     for &subject in subjects {
         for scenario in scenarios.iter().flatten().flat_map(Scenario::on_chosen_wirings) {
@@ -122,6 +122,7 @@ fn main() {
                 Some(reason) if arguments.list => println!("{name}: does not apply, as {reason}"),
                 Some(_) => {}
                 None if is_short && scenario.is_covered_elsewhere(subject) => {}
+                None if is_rest && !scenario.is_covered_elsewhere(subject) => {}
                 None => trials.push(Trial::test(name, move || {
                     run(&scenario, subject);
                     Ok(())

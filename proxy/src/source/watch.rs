@@ -216,7 +216,10 @@ impl<T: Readable> Watcher<T> {
         if !rewind::follows_on(&self.version, self.last_change.as_ref(), &present) {
             let (kind, seen, present) = (T::KIND.name(), &self.version, present.version);
             info!(kind, seen, present, "the API server's history may have been wound back; listing again");
-            (self.next, self.version) = (Next::List, reader.list_version);
+            // The server's cache may not have reached its present version, and the one seen will do if that has.
+            let is_reached = rewind::follows_on(&self.version, None, &Present { version: present, of_object: None });
+            self.version = if is_reached { std::mem::take(&mut self.version) } else { String::new() };
+            self.next = Next::List;
         } else {
             self.next = if broke_at.elapsed() < LONG_OUTAGE { Next::Watch } else { Next::List };
         }
