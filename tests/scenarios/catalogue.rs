@@ -26,7 +26,7 @@ fn own_modules(mode: Mode) -> &'static str {
         // The rules are the same text as in the other variant, but are written and read back in another way.
         Mode::Iptables(Variant::Legacy) => "commands faults iptables sharing",
         Mode::Ebpf => "basics commands conntrack endurance faults generated monitoring source_ranges updates",
-        Mode::Userspace => "affinity basics conntrack generated hosts monitoring updates",
+        Mode::Userspace => "affinity conntrack generated hosts monitoring updates",
         Mode::Nftables => "",
     }
 }
@@ -39,12 +39,13 @@ pub struct Scenario {
     pub run: fn(&Lab<'_>),
     pub wiring: Wiring,
     needs_its_wiring: bool,
+    is_slow: bool,
     exceptions: Vec<(Applies, &'static str)>,
 }
 
 impl Scenario {
     pub fn new(name: String, run: fn(&Lab<'_>)) -> Self {
-        Self { name, run, wiring: Wiring::Bridge, needs_its_wiring: false, exceptions: Vec::new() }
+        Self { name, run, wiring: Wiring::Bridge, needs_its_wiring: false, is_slow: false, exceptions: Vec::new() }
     }
 
     pub fn exception(&self, subject: Subject) -> Option<&'static str> {
@@ -54,12 +55,18 @@ impl Scenario {
     /// Whether a short run leaves it out, because another subject runs the same code.
     pub fn is_covered_elsewhere(&self, subject: Subject) -> bool {
         let applies = |other| self.exception(other).is_none();
-        let is_shared = !own_modules(subject.mode).split(' ').any(|it| self.name.split("::").next() == Some(it));
+        let is_shared =
+            self.is_slow || !own_modules(subject.mode).split(' ').any(|it| self.name.split("::").next() == Some(it));
         // Behind XDP, the tc program and the socket path work too.
         let is_behind_xdp = subject.mode == Mode::Ebpf
             && subject.edge != Some(Hook::Xdp)
             && [Subject::fairlead(Mode::Ebpf), Subject::edge(Hook::Xdp)].into_iter().all(applies);
         is_behind_xdp || (is_shared && subject.mode != Mode::Nftables && applies(Subject::fairlead(Mode::Nftables)))
+    }
+
+    /// A short run has it in the nftables mode alone.
+    pub fn slow(self) -> Self {
+        Self { is_slow: true, ..self }
     }
 
     pub fn wired(mut self, wiring: Wiring) -> Self {

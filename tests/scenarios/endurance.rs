@@ -12,7 +12,7 @@ use crate::support::*;
 scenarios! {
     incremental_equals_fresh:
         own_feature().not_relayed("its listeners' ports depend on history").except(has_edge, SAME_WITH_EDGE),
-    services_that_come_and_go_leave_nothing: own_feature().except(has_edge, SAME_WITH_EDGE),
+    services_that_come_and_go_leave_nothing: slow().own_feature().except(has_edge, SAME_WITH_EDGE),
 }
 
 const SERVICES: u16 = 12;

@@ -9,8 +9,8 @@ use crate::support::*;
 scenarios! {
     what_another_program_adds_is_removed: own_feature(),
     a_firewall_reload_is_repaired_with_its_flows: own_feature(),
-    a_program_that_keeps_fighting_is_backed_off: own_feature().except(has_edge, SAME_WITH_EDGE),
-    repairs_are_counted_and_backed_off_under_churn: own_feature().except(has_edge, SAME_WITH_EDGE),
+    a_program_that_keeps_fighting_is_backed_off: slow().own_feature().except(has_edge, SAME_WITH_EDGE),
+    repairs_are_counted_and_backed_off_under_churn: slow().own_feature().except(has_edge, SAME_WITH_EDGE),
     drift_is_found_when_its_notification_is_lost: own_feature().except(is_legacy, "legacy iptables has no notifications"),
     drift_during_a_write_is_not_taken_for_part_of_it: own_feature().iptables_only(),
     rules_exchanged_just_after_a_write_are_not_taken_for_it: own_feature()

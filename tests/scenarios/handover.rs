@@ -5,7 +5,7 @@ use crate::support::*;
 
 scenarios! {
     it_takes_over_from_kube_proxy: own_feature().not_relayed(RELAYED),
-    it_takes_over_from_every_other_mode: own_feature().not_relayed(RELAYED),
+    it_takes_over_from_every_other_mode: slow().own_feature().not_relayed(RELAYED),
     rolling_back_needs_no_step: own_feature(),
     what_the_new_mode_lacks_is_warned_of: own_feature().in_one_mode(),
     loopback_stays_guarded_without_the_right_to_close_it: own_feature().iptables_only(),
