@@ -29,9 +29,12 @@ impl Commits {
         Self { notifications: notifications.and_then(register), ignored_until: Instant::now() }
     }
 
-    /// Ends at a commit, or at the next tick.
-    pub async fn next(&mut self, at_most: Duration) {
-        let Some(notifications) = &self.notifications else { return sleep(TICK.min(at_most)).await };
+    /// Ends at the next tick, or else at a commit and with true.
+    pub async fn next(&mut self, at_most: Duration) -> bool {
+        let Some(notifications) = &self.notifications else {
+            sleep(TICK.min(at_most)).await;
+            return false;
+        };
         let commit = async {
             if Instant::now() < self.ignored_until {
                 sleep_until(self.ignored_until).await;
@@ -39,9 +42,11 @@ impl Commits {
             // An overflow of the queue shows as an error.
             notifications.ready(Interest::READABLE | Interest::ERROR).await.map(|mut ready| ready.clear_ready())
         };
-        if timeout(IDLE_TICK.min(at_most), commit).await.is_ok() {
+        let has_committed = timeout(IDLE_TICK.min(at_most), commit).await.is_ok();
+        if has_committed {
             self.ignored_until = Instant::now() + LOOK_PAUSE;
         }
+        has_committed
     }
 }
 
@@ -56,12 +61,10 @@ mod tests {
         let (kernel, notifications) = UnixDatagram::pair().unwrap();
         let mut commits = Commits::new(Some(notifications.into()));
         for has_committed in [true, true, false] {
-            let before = commits.ignored_until;
             if has_committed {
                 kernel.send(b"commit").unwrap();
             }
-            commits.next(Duration::MAX).await;
-            assert_eq!(commits.ignored_until > before, has_committed);
+            assert_eq!(commits.next(Duration::MAX).await, has_committed);
         }
     }
 }

@@ -110,6 +110,11 @@ impl Lane {
         }
     }
 
+    /// Some program has committed to nftables.
+    pub fn saw_commit(&mut self) {
+        self.schedule.ask_for_look();
+    }
+
     /// Does whatever is due.
     pub fn step(&mut self, now: Instant) -> Option<Job> {
         let job = match self.state {
@@ -240,6 +245,8 @@ impl Lane {
             Ok(()) => {
                 self.each_beside(now, |stage, table| stage.write(table, &changes));
                 self.progress.synced(round, changes.len());
+                // The write may have taken word of another program's off the socket, or left a stage work to do.
+                self.schedule.ask_for_look();
             }
             Err(error) => {
                 self.progress.ended(round);
@@ -284,6 +291,7 @@ impl Lane {
         let took = now - self.job.1;
         self.schedule.read_back(now, if self.table.read().keys().len() < SMALL_TABLE { Duration::ZERO } else { took });
         self.progress.read_back(took);
+        self.schedule.ask_for_look();
         match findings {
             Ok(findings) => self.repair(cause, findings, took, now),
             // Rules that cannot be read can often still be written.

@@ -72,7 +72,9 @@ impl SyncLoop {
                     Ok(()) = self.role.changed() => {}
                     Some(read_back) = read_backs.recv() => ended.push(read_back),
                     Some(received) = self.inbox.receive() => updates = received,
-                    () = commits.next(until_due.unwrap_or(Duration::MAX).min(self.sync_period)) => {}
+                    has_committed = commits.next(until_due.unwrap_or(Duration::MAX).min(self.sync_period)) => {
+                        self.lanes.iter_mut().filter(|_| has_committed).for_each(Lane::saw_commit);
+                    }
                 }
             });
             let role = *self.role.borrow_and_update();
@@ -88,7 +90,9 @@ impl SyncLoop {
             if role == Role::StandingBy || !self.model.read().is_complete() {
                 self.stand_by();
             } else if Instant::now() >= not_before {
-                self.plan(std::mem::replace(&mut has_begun, true));
+                if !has_begun || self.inbox.oldest_unplanned().is_some() {
+                    self.plan(std::mem::replace(&mut has_begun, true));
+                }
                 self.step(&finished);
             }
             if self.rounds() > rounds && !self.lanes.iter().any(Lane::has_more_to_write) {

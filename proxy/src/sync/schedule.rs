@@ -54,7 +54,7 @@ pub enum Look {
 pub struct DriftSchedule {
     period: Duration,
     look_at: Instant,
-    /// Whether a look was put off, and so must come without a further cue.
+    /// Whether there is cause for a look, which must then come without a further wake.
     is_look_pending: bool,
     last_thorough: Instant,
     audit_at: Instant,
@@ -79,15 +79,18 @@ impl DriftSchedule {
     /// The look that is due now, if one is.
     pub fn take_look(&mut self, now: Instant) -> Option<Look> {
         let is_thorough = now - self.last_thorough >= self.period;
-        self.is_look_pending = !is_thorough && now < self.next_look();
-        if self.is_look_pending {
+        if !is_thorough && now < self.next_look() {
             return None;
         }
-        self.look_at = now + LOOK_PAUSE;
+        (self.look_at, self.is_look_pending) = (now + LOOK_PAUSE, false);
         if is_thorough {
             self.last_thorough = now;
         }
         Some(if is_thorough { Look::Thorough } else { Look::Quick })
+    }
+
+    pub fn ask_for_look(&mut self) {
+        self.is_look_pending = true;
     }
 
     pub fn pending_look(&self) -> Option<Instant> {
@@ -152,8 +155,9 @@ mod tests {
         let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(3));
         let (mut schedule, mut now, mut looks) = (DriftSchedule::new(PERIOD, start), start, Vec::new());
         while now < start + PERIOD * 10 {
+            schedule.ask_for_look();
             match schedule.take_look(now) {
-                Some(look) => looks.push((now, look)),
+                Some(look) => looks.extend(schedule.pending_look().is_none().then_some((now, look))),
                 None => assert!(schedule.pending_look().is_some_and(|at| at > now && at <= now + LOOK_PAUSE)),
             }
             now += ms(random.u64(..150));
