@@ -1,5 +1,7 @@
 //! One Service that is ten times the usual in one or two ways, and how long it holds another up.
 
+use std::time::{Duration, Instant};
+
 use lab::{Lab, Service, Subject};
 use serde_json::{Value, json};
 
@@ -8,6 +10,7 @@ use crate::cluster;
 use crate::figures::{Measure, Row, Section};
 use crate::meter::Meter;
 
+const SPAN: Duration = Duration::from_secs(15);
 /// Each with its usual size. Affinity is off, or else on.
 const DIMENSIONS: [(&str, u32); 6] =
     [("ports", 4), ("endpoints", 100), ("slices", 10), ("addresses", 2), ("ranges", 100), ("affinity", 0)];
@@ -40,8 +43,10 @@ fn measure(lab: &Lab<'_>, row: &mut Row) -> Option<()> {
     let mut worst_during = |change: &dyn Fn()| {
         meter.rest(LIMIT);
         change();
-        let mut times = Vec::new();
-        while times.len() < 3 || proxy.metrics().sum("kubeproxy_sync_proxy_rules_endpoint_changes_pending") > 0.0 {
+        let (mut times, began) = (Vec::new(), Instant::now());
+        // A slow child answers before it ends, so the last move itself may always count as pending.
+        let is_pending = || proxy.metrics().sum("kubeproxy_sync_proxy_rules_endpoint_changes_pending") > 0.0;
+        while times.len() < 3 || (began.elapsed() < SPAN && is_pending()) {
             times.push(bystander.move_once(|service| drop(lab.apply_endpoints(service)))?);
         }
         times.into_iter().reduce(f64::max)
