@@ -208,7 +208,11 @@ fn a_large_table_is_taken_over_and_repaired(lab: &Lab<'_>) {
         ["address-cluster-backends", "sticky-cluster-slots", "sticky-backends"]
             .map(|map| lab.node1.sh(&format!("nft list map ip fairlead {map}")).matches(',').count() + 1)
     };
-    assert_eq!(sizes(), [18_000, 18_004, 18_004]);
+    // No packet can draw the slots past the next power of two, so a later read-back removes them.
+    eventually_within(Duration::from_secs(60), "the maps hold nothing more", || {
+        let sizes = sizes();
+        require(sizes == [18_000, 18_004, 18_004], format!("{sizes:?}"))
+    });
     assert_eq!((backends_of_web(), tokens()), (chosen, remembered));
     assert_eq!(report(lab, &["explain", "lab/plain:p7"]).0, 0);
 
