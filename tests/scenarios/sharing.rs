@@ -15,6 +15,8 @@ scenarios! {
     a_take_over_opens_no_policy: own_feature().iptables_only(),
     a_repair_keeps_the_place: iptables_only().differs("kube-proxy puts a missing jump at the head"),
     services_are_served_beside_a_native_rule: iptables_only().except(is_legacy, "its tables cannot hold one"),
+    chains_that_go_during_a_read_back_are_no_damage: own_feature().slow()
+        .except(|it| it.mode != Mode::Iptables(Variant::Nft), "only iptables-nft reads other programs' tables"),
     a_native_rule_stops_nothing: differs("it is about a take-over from kube-proxy").without_edge().except(is_legacy, "its tables cannot hold one"),
 }
 
@@ -235,4 +237,22 @@ fn a_native_rule_stops_nothing(lab: &Lab<'_>) {
         !left.contains("FL-") && left.matches("vpn1").count() == 4 && left.matches("chain vpn").count() == 2,
         "{left}"
     );
+}
+
+/// A dump counts its way back to where it stopped, so it passes over a chain for each earlier one that goes meanwhile.
+fn chains_that_go_during_a_read_back_are_no_damage(lab: &Lab<'_>) {
+    let path = lab.folder.join("services.yaml");
+    let ports = (80..280).map(|port| json!({"name": format!("p{port}"), "port": port, "protocol": "TCP"}));
+    let web = lab.service("web", Tcp).in_families(&[V4]).with(json!({"ports": Vec::from_iter(ports)}));
+    save(&path, &web.to(&[&lab.a, &lab.b]).objects());
+    let chains = String::from_iter((0..400).map(|number| format!("chain other{number} {{}}\n")));
+    lab.node1.nft(&format!("table ip nat {{ {chains} chain vpn {{ meta cpu 0 accept; }}; }}"));
+    let mut command = manifests_command(lab, &path);
+    let proxy = Proxy::spawn(&lab.node1, command.arg("--iptables-sync-period=100ms")).synced(&Family::ALL);
+
+    let read_backs = || proxy.metrics().sum("fairlead_read_back_duration_seconds_count");
+    let before = read_backs();
+    lab.node1.sh("for number in $(seq 0 399); do nft delete chain ip nat other$number; done");
+    assert!(read_backs() > before + 2.0);
+    assert_eq!(proxy.metrics().sum("fairlead_repairs_total"), 0.0, "{}", proxy.log());
 }

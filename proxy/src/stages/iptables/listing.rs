@@ -3,7 +3,7 @@
 //! One such rule makes `iptables-save` refuse the whole table. So the chains whose text matters are listed by name,
 //! and every other rule is read from the kernel, and stands as a digest with its jump.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
 use super::chain::Table;
@@ -39,6 +39,9 @@ impl Commands {
             ))
         })
         .await?;
+        // A dump passes over one chain for each that goes meanwhile. The rules name those too.
+        let in_rules = rules.iter().flat_map(|rule| rule.target.iter().chain([&rule.chain])).cloned();
+        let names = BTreeSet::from_iter(names.into_iter().chain(in_rules));
         let mut listed = HashSet::<_>::from_iter(names.iter().filter(|name| is_ours(name) || *name == "KUBE-SERVICES"));
         let verbose = if with_counters { " --verbose" } else { "" };
         let script = String::from_iter(listed.iter().map(|name| format!("--list-rules {name}{verbose}\n")));

@@ -10,6 +10,8 @@ use super::batch::{Batch, SIGNED};
 use super::kernel::{nfta, request};
 use super::{Error, Kernel};
 
+const MAX_READINGS: usize = 8;
+
 #[derive(Debug)]
 pub struct ForeignRule {
     pub chain: String,
@@ -22,12 +24,19 @@ pub struct ForeignRule {
 }
 
 impl Kernel {
-    /// The rules of one chain, or of all, in their order.
+    /// The rules of one chain, or of all, in their order. One chain is read again if a commit came meanwhile.
     pub fn rules(&mut self, family: Family, table: &str, chain: Option<&str>) -> Result<Vec<ForeignRule>, Error> {
         let request = request(libc::NFT_MSG_GETRULE, family, table);
         let request = chain.into_iter().fold(request, |request, chain| request.text(nfta::RULE_CHAIN, chain));
         let mut rules = Vec::new();
-        self.dump(family, table, request, |rule| rules.extend(parse(rule)))?;
+        for _ in 0..if chain.is_some() { MAX_READINGS } else { 1 } {
+            let before = self.generation()?;
+            rules.clear();
+            self.dump(family, table, request.clone(), |rule| rules.extend(parse(rule)))?;
+            if self.generation()? == before {
+                break;
+            }
+        }
         Ok(rules)
     }
 
