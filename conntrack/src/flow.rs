@@ -14,6 +14,8 @@ pub(crate) mod cta {
     pub const NAT_SRC: u16 = 6;
     pub const TIMEOUT: u16 = 7;
     pub const MARK: u16 = 8;
+    pub const COUNTERS_ORIG: u16 = 9;
+    pub const COUNTERS_REPLY: u16 = 10;
     pub const ID: u16 = 12;
     pub const NAT_DST: u16 = 13;
     pub const ZONE: u16 = 18;
@@ -34,9 +36,13 @@ pub(crate) mod cta {
     pub const PROTO_DST_PORT: u16 = 3;
 
     pub const PROTOINFO_TCP: u16 = 1;
+    pub const PROTOINFO_SCTP: u16 = 3;
+    pub const SCTP_STATE: u16 = 1;
     pub const TCP_STATE: u16 = 1;
     pub const TCP_FLAGS_ORIGINAL: u16 = 4;
     pub const TCP_FLAGS_REPLY: u16 = 5;
+
+    pub const COUNTERS_BYTES: u16 = 2;
 
     pub const NAT_V4_MINIP: u16 = 1;
     pub const NAT_PROTO: u16 = 3;
@@ -48,6 +54,9 @@ pub(crate) mod cta {
 }
 
 pub(crate) const STATUS_SEEN_REPLY: u32 = 1 << 1;
+/// From SYN_RECV to CLOSE_WAIT, in which one side may still send.
+const TCP_OPEN: std::ops::RangeInclusive<u8> = 2..=5;
+const SCTP_ESTABLISHED: u8 = 4;
 
 /// A tracked flow of a protocol that has ports.
 #[derive(Debug)]
@@ -103,6 +112,20 @@ impl<'a> Flow<'a> {
     /// Whether the destination was rewritten.
     pub fn is_translated(&self) -> bool {
         self.server != self.destination
+    }
+
+    /// Whether it has been answered, and has not been closed or reset since.
+    pub fn is_open(&self) -> bool {
+        let state = |protocol, state| Some(self.entry.get(cta::PROTOINFO)?.get(protocol)?.get(state)?.array::<1>()?[0]);
+        self.answered
+            && state(cta::PROTOINFO_TCP, cta::TCP_STATE).is_none_or(|it| TCP_OPEN.contains(&it))
+            && state(cta::PROTOINFO_SCTP, cta::SCTP_STATE).is_none_or(|it| it == SCTP_ESTABLISHED)
+    }
+
+    /// From the client and to it, if `nf_conntrack_acct` was on when the flow began.
+    pub fn bytes(&self) -> Option<[u64; 2]> {
+        let of = |way| self.entry.get(way)?.get(cta::COUNTERS_BYTES)?.array().map(u64::from_be_bytes);
+        Some([of(cta::COUNTERS_ORIG)?, of(cta::COUNTERS_REPLY)?])
     }
 
     /// Until it expires, in whole seconds.

@@ -52,6 +52,10 @@ conntrack:
   # 0 leaves the limit alone, which nodes that are containers must do.
   maxPerCore: 32768
 
+# Lets `explain --probe --from POD` connect from that pod's network namespace. The agent's container gets CAP_SYS_ADMIN
+# and the node's /run/netns, and with them the network of every pod on its node.
+probeFromPods: false
+
 # More flags for the agent.
 extraArgs: []
 

@@ -40,7 +40,13 @@ pub fn subset(slices: &[Arc<Slice>], room: usize, node: &str) -> Option<Vec<Arc<
     let chosen = HashSet::<_>::from_iter(ranked.get(..=room)?[..room].iter().map(|(.., address)| *address));
     let cut = |slice: &Arc<Slice>| {
         let endpoints = slice.endpoints.iter().filter(|it| chosen.contains(&it.address)).cloned().collect();
-        Arc::new(Slice { service: slice.service.clone(), family: slice.family, ports: slice.ports.clone(), endpoints })
+        Arc::new(Slice {
+            service: slice.service.clone(),
+            family: slice.family,
+            ports: slice.ports.clone(),
+            endpoints,
+            roster: Default::default(),
+        })
     };
     Some(slices.iter().map(cut).collect())
 }

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
+use super::names::{Names, Roster};
 use super::net::{Family, PerFamily, Protocol};
 
 /// An object's namespace and name.
@@ -125,6 +126,13 @@ pub struct Slice {
     /// Sorted.
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
+    pub roster: Roster,
+}
+
+impl Slice {
+    pub fn named_endpoints(&self) -> impl Iterator<Item = (&Endpoint, Names<'_>)> {
+        self.endpoints.iter().zip(self.roster.iter())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -50,7 +50,7 @@ pub fn service(name: &str, cluster_ip: IpAddr, port_count: u16, edit: impl FnOnc
 
 pub fn slice(name: &str, service: &str, port_count: u16, endpoints: impl IntoIterator<Item = Endpoint>) -> Object {
     let (service, endpoints) = (Name::new("lab", service), endpoints.into_iter().collect());
-    let slice = Slice { service, family: Family::V4, ports: ports(port_count), endpoints };
+    let slice = Slice { service, family: Family::V4, ports: ports(port_count), endpoints, roster: Default::default() };
     object(Kind::EndpointSlice, name, Content::Slice(Arc::new(slice)))
 }
 

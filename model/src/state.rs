@@ -38,6 +38,8 @@ pub struct Delta {
     pub changes: PerFamily<Vec<Change>>,
     /// Notices that were not true before.
     pub notices: Vec<Notice>,
+    /// The slices that have been replaced or deleted, which alone know the names of the endpoints that went.
+    pub former_slices: Vec<Arc<Slice>>,
     /// How many object updates changed nothing that a packet could notice.
     pub skipped: u64,
 }
@@ -160,6 +162,18 @@ impl Model {
         Family::ALL.into_iter().filter_map(|family| self.settings.primary_address(family, &self.node.facts))
     }
 
+    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Arc<Slice>> {
+        self.objects_of(service).1.iter().map(|(_, slice)| slice)
+    }
+
+    pub fn pod_cidr(&self, family: Family) -> Option<IpNet> {
+        self.node.facts.pod_cidrs[family]
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &Arc<Slice>> {
+        self.entries.values().flat_map(|entry| &entry.slices).map(|(_, slice)| slice)
+    }
+
     pub(super) fn objects_of(&self, name: &Name) -> (Option<&Service>, &[(Name, Arc<Slice>)]) {
         self.entries.get(name).map_or((None, &[]), |entry| (entry.service.as_deref(), &entry.slices))
     }
@@ -223,15 +237,18 @@ impl Model {
     }
 
     fn set_slice(&mut self, name: Name, slice: Option<Arc<Slice>>) -> bool {
-        let mut touched = None;
+        let (mut touched, is_complete) = (None, self.is_complete());
         if let Some(owner) = self.slice_owners.get(&name)
             && let Some(entry) = self.entries.get_mut(owner)
             && let Some(index) = entry.slices.iter().position(|(held, _)| *held == name)
         {
-            if slice.as_ref() == Some(&entry.slices[index].1) {
+            if let Some(equal) = slice.as_ref().filter(|it| **it == entry.slices[index].1) {
+                // Its names may differ.
+                entry.slices[index].1 = equal.clone();
                 return false;
             }
-            entry.slices.swap_remove(index);
+            let (_, former) = entry.slices.swap_remove(index);
+            self.delta.former_slices.extend(is_complete.then_some(former));
             self.dirty.entry(owner.clone()).or_default();
             touched = self.slice_owners.remove(&name);
         }

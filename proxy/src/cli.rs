@@ -5,13 +5,13 @@ use std::io::Write;
 
 use clap::{Arg, Command, value_parser};
 use clap_complete::Shell;
+use reports::{FAILED, MISUSED};
 use tracing::{error, warn};
 
 use crate::agent;
 use crate::config::{self, Config, Mode, Task};
 use crate::handover;
 use crate::inspect;
-use crate::inspect::{FAILED, MISUSED};
 use crate::log;
 use crate::node;
 

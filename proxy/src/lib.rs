@@ -8,6 +8,7 @@ pub mod config;
 mod events;
 mod handover;
 mod health;
+mod history;
 mod http;
 mod inbox;
 mod inspect;

@@ -7,8 +7,10 @@ use parking_lot::RwLock;
 
 use crate::config::Config;
 use crate::health::Health;
+use crate::history::History;
 use crate::metrics::Metrics;
 use crate::source::Freshness;
+use crate::stages::edge::Keeper;
 use crate::stages::survey::Surveyor;
 use crate::stages::{PortStatus, SharedStage, Tables};
 
@@ -25,6 +27,8 @@ pub struct View {
     /// Those beside the rules.
     pub stages: PerFamily<Vec<SharedStage>>,
     pub surveyor: Surveyor,
+    pub edge: Option<Arc<Keeper>>,
+    pub history: Arc<History>,
 }
 
 impl View {

@@ -45,6 +45,7 @@ fn a_failing_backend_is_taken_out_and_put_back(lab: &Lab<'_>) {
         lab.outside.reaches(&web.node_port(&lab.node1), &[&lab.a]);
         assert_eq!(proxy.metrics().sum("fairlead_backend_ejections_total"), round);
         assert!(fairlead(lab, &["explain", "lab/web"]).1.contains("not 10.244.2.21:8080: ejected"));
+        crate::history::remembers(lab, &["lab/web"], &["Ejection", "10.244.2.21:8080 on node2 was ejected"]);
         assert!(fairlead(lab, &["services", "lab/plain"]).1.contains("10.244.2.21:8080"));
         lab.b.sh("nft delete table ip fault");
         lab.client.reaches(&web.cluster(), &[&lab.a, &lab.b]);

@@ -241,6 +241,7 @@ fn failed_writes_lose_no_change_and_fail_livez(lab: &Lab<'_>) {
     }
     drop(jam);
     lab.node1.gets_status(localhost(10256), "/livez", 200);
+    crate::history::remembers(lab, &["lab/web"], &["FailedWrite", "IPv4: cannot write the rules"]);
     lab.client.reaches(&web.cluster(), &[&lab.a2]);
     lab.client.reaches(&gone.external(), &[lab.elsewhere]);
 }

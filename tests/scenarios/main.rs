@@ -27,6 +27,7 @@ mod front;
 mod generated;
 mod handover;
 mod health;
+mod history;
 mod hosts;
 mod image;
 mod iptables;
@@ -35,6 +36,7 @@ mod monitoring;
 mod neighbours;
 mod node;
 mod node_ports;
+mod plugin;
 mod policies;
 mod probes;
 mod real_neighbours;
@@ -49,6 +51,7 @@ mod stalls;
 mod support;
 mod updates;
 mod upgrade;
+mod verdicts;
 
 use lab::{ControlPlane, Lab, Subject};
 use libtest_mimic::{Arguments, Trial};
@@ -83,6 +86,7 @@ fn main() {
         generated::all(),
         handover::all(),
         health::all(),
+        history::all(),
         hosts::all(),
         image::all(),
         iptables::all(),
@@ -90,6 +94,7 @@ fn main() {
         monitoring::all(),
         neighbours::all(),
         node_ports::all(),
+        plugin::all(),
         policies::all(),
         probes::all(),
         real_neighbours::all(),
@@ -103,6 +108,7 @@ fn main() {
         stalls::all(),
         updates::all(),
         upgrade::all(),
+        verdicts::all(),
     ];
     let subjects: &[Subject] = match std::env::var("LAB_PROGRAM").as_deref() {
         Err(_) | Ok("fairlead") => &[&Subject::FAIRLEAD[..], &Subject::EDGE].concat(),

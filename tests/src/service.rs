@@ -52,6 +52,14 @@ impl Host {
     pub fn endpoint(&self) -> Endpoint {
         self.into()
     }
+
+    /// With its pod and its zone, as the controller gives them.
+    pub fn named_endpoint(&self) -> Endpoint {
+        let mut endpoint = self.endpoint();
+        endpoint.fields["targetRef"] = json!({"kind": "Pod", "namespace": NAMESPACE, "name": self.name});
+        endpoint.fields["zone"] = self.node.map(|node| node.replace("node", "zone-")).into();
+        endpoint
+    }
 }
 
 /// Port 80 of a Service, which leads to port 8080 of its endpoints.

@@ -59,8 +59,14 @@ spec:
           command: [fairlead]
           args:
             {{- include "fairlead.args" . | nindent 12 }}
-          {{- include "fairlead.container" (dict "root" . "admin" $bpf) | nindent 10 }}
+          {{- include "fairlead.container" (dict "root" . "admin" (or $bpf .Values.probeFromPods)) | nindent 10 }}
           {{- include "fairlead.mounts" (dict "root" . "bpf" $bpf) | nindent 10 }}
+          {{- if .Values.probeFromPods }}
+            - name: pod-networks
+              mountPath: /run/netns
+              readOnly: true
+              mountPropagation: HostToContainer
+          {{- end }}
           {{- if $surges }}
             - name: probe
               mountPath: /probe
@@ -92,6 +98,12 @@ spec:
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
       {{- include "fairlead.volumes" (dict "root" . "bpf" $bpf) | nindent 6 }}
+      {{- if .Values.probeFromPods }}
+        - name: pod-networks
+          hostPath:
+            path: /run/netns
+            type: DirectoryOrCreate
+      {{- end }}
       {{- if $surges }}
         - name: probe
           emptyDir: {}

@@ -132,8 +132,8 @@ impl Agent {
         let (model, families) = (Arc::new(RwLock::new(Model::new(config.settings.clone()))), node::families());
         let (mut lanes, mut beside) = (Vec::new(), PerFamily::<Vec<_>>::default());
         for &family in &families {
-            let (stages, progress) =
-                (builder.stages(family, health.clone()), Progress::new(family, health.clone(), metrics.clone()));
+            let stages = builder.stages(family, health.clone());
+            let progress = Progress::new(family, health.clone(), metrics.clone(), builder.history.clone());
             beside[family] = stages.beside.clone();
             lanes.push(Lane::new(stages, progress, config.sync_period, Instant::now()));
         }
@@ -148,6 +148,7 @@ impl Agent {
             reporter: reporter.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
+            history: builder.history.clone(),
             sync_period: config.sync_period,
             min_sync_period: config.min_sync_period,
         };
@@ -158,7 +159,7 @@ impl Agent {
             sweeper.finish();
             relay.inspect(|relay| relay.limits.wait_for_connections());
         });
-        let (surveyor, Builder { tables, sweeper, .. }) = (builder.surveyor(), builder);
+        let (surveyor, Builder { tables, sweeper, history, edge, .. }) = (builder.surveyor(), builder);
         let view = View {
             config: config.clone(),
             health,
@@ -169,6 +170,8 @@ impl Agent {
             tables,
             stages: beside,
             surveyor,
+            edge,
+            history,
         };
         Ok((Self { view: Arc::new(view), role, reporter, sweeper }, syncing))
     }

@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use model::Family;
 use serde::Serialize;
 
-use super::services::Place;
-use super::{Report, table};
 use crate::stages::Error;
 use crate::stages::survey::{self, Surveyor};
+use reports::services::Place;
+use reports::{Report, table};
 
 #[derive(Serialize)]
 pub struct Dump {

@@ -4,46 +4,59 @@ pub mod admin;
 mod doctor;
 mod dump;
 mod explain;
-mod protocol;
+mod history;
+mod probe;
 mod render;
+mod routes;
+mod rules;
 mod services;
 mod status;
-mod table;
-mod target;
+mod top;
 
-use std::fmt::Display;
-use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use reports::history::History;
+use reports::services::Services;
+use reports::status::Status;
+use reports::target::{self, Target};
+use reports::top::{Top, screen};
+use reports::{FAILED, MISUSED, NO_AGENT, Report, STATUSES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::target::Target;
 use crate::config::{self, Config};
 use crate::serve::probe_socket;
 use crate::view::View;
-
-pub const FAILED: i32 = 1;
-pub const MISUSED: i32 = 2;
-const NO_AGENT: i32 = 3;
-const STATUSES: &str = "Exit status: 0 all is well, 1 a problem was found, 2 bad usage, 3 no agent answers.";
 
 /// What a command asks of the running agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Status,
-    Services { selection: Option<String> },
-    Explain { target: Target, from: Option<IpAddr> },
+    Services {
+        selection: Option<String>,
+    },
+    Explain {
+        target: Target,
+        from: Option<IpAddr>,
+        /// The same client in the other family.
+        also_from: Option<IpAddr>,
+    },
+    Pod {
+        namespace: String,
+        name: String,
+    },
+    History {
+        target: Option<Target>,
+    },
+    Top {
+        selection: Option<String>,
+    },
     Access,
     Traffic,
-}
-
-trait Report: Display + Serialize {
-    fn shows_a_problem(&self) -> bool;
 }
 
 /// An exit status, and what to say.
@@ -61,7 +74,7 @@ impl From<config::Invalid> for Failure {
     }
 }
 
-pub fn commands() -> [Command; 7] {
+pub fn commands() -> [Command; 9] {
     let reporting = |name, about| {
         let output = Arg::new("output").short('o').long("output").value_parser(["table", "json"]);
         Command::new(name)
@@ -69,16 +82,26 @@ pub fn commands() -> [Command; 7] {
             .after_help(STATUSES)
             .arg(output.default_value("table").help("The form of the report"))
     };
-    let target = Arg::new("TARGET").required(true).value_parser(target::parse);
-    let from = Arg::new("from").long("from").value_name("ADDRESS").value_parser(value_parser!(IpAddr));
+    let target =
+        Arg::new("TARGET").value_parser(target::parse).help("namespace/name[:port] or address:port[/protocol]");
+    let selection = Arg::new("selection").value_name("NAMESPACE[/NAME]");
+    let from = Arg::new("from").long("from").value_name("CLIENT").value_parser(explain::client::parse);
+    let probe = Arg::new("probe").long("probe").action(ArgAction::SetTrue);
     let render = reporting("render", "Print what a mode would program for some manifests. Needs no privilege");
     [
         reporting("status", "Show the agent's mode, watches, last sync, counts, and what it has left out"),
-        reporting("services", "List frontends and their backends")
-            .arg(Arg::new("selection").value_name("NAMESPACE[/NAME]")),
-        reporting("explain", "Show where a connection goes, and why")
-            .arg(target.help("namespace/name[:port] or address:port[/protocol]"))
-            .arg(from.help("The client's address [default: each kind of client]")),
+        reporting("services", "List frontends and their backends").arg(selection.clone()),
+        reporting("explain", "Say whether a Service can work from here, and if not, why")
+            .arg(target.clone().required(true))
+            .arg(
+                from.help(
+                    "The client's address, or a pod of this node as [namespace/]name [default: each kind of client]",
+                ),
+            )
+            .arg(probe.help("Try the frontends and each backend with a few real connections")),
+        reporting("history", "Show what has changed on this node, and when").arg(target),
+        reporting("top", "Show connections by Service and backend: live on a terminal, and otherwise once")
+            .arg(selection),
         reporting("dump", "List the frontends and backends in the kernel. Needs no agent"),
         config::with_some_flags(reporting("doctor", "Check this node, with or without an agent"), &doctor::FLAGS),
         config::with_some_flags(render, &render::FLAGS).mut_arg("manifests", |it| it.required(true)),
@@ -99,19 +122,17 @@ pub async fn run(name: &str, arguments: &ArgMatches) -> i32 {
 
 async fn dispatch(name: &str, arguments: &ArgMatches) -> Result<i32, Failure> {
     match name {
-        "status" => ask::<status::Status>(Request::Status, arguments).await,
+        "status" => ask::<Status>(Request::Status, arguments).await,
         "services" => {
-            ask::<services::Services>(
-                Request::Services { selection: arguments.get_one("selection").cloned() },
-                arguments,
-            )
-            .await
+            ask::<Services>(Request::Services { selection: arguments.get_one("selection").cloned() }, arguments).await
         }
         "explain" => {
             let (target, from) =
-                (arguments.get_one("TARGET").cloned().expect("required"), arguments.get_one("from").copied());
-            ask::<explain::Explanation>(Request::Explain { target, from }, arguments).await
+                (arguments.get_one("TARGET").cloned().expect("required"), arguments.get_one("from").cloned());
+            Ok(show(&explain::run(target, from, arguments.get_flag("probe")).await?, arguments))
         }
+        "history" => ask::<History>(Request::History { target: arguments.get_one("TARGET").cloned() }, arguments).await,
+        "top" => watch(Request::Top { selection: arguments.get_one("selection").cloned() }, arguments).await,
         "dump" => Ok(show(&dump::read().await.map_err(|error| Failure(FAILED, error.to_string()))?, arguments)),
         "doctor" => Ok(show(&doctor::examine(Config::from_matches(arguments)?).await, arguments)),
         "render" => {
@@ -133,14 +154,23 @@ async fn ask<T: Report + DeserializeOwned>(request: Request, arguments: &ArgMatc
     Ok(show(&admin::ask::<T>(&request).await?, arguments))
 }
 
+async fn watch(request: Request, arguments: &ArgMatches) -> Result<i32, Failure> {
+    let first: Top = admin::ask(&request).await?;
+    if wants_json(arguments) || !screen::is_available() {
+        return Ok(show(&first, arguments));
+    }
+    let runtime = tokio::runtime::Handle::current();
+    let fetch = move || runtime.block_on(admin::ask(&request)).map_err(|error| error.to_string());
+    let shown = crate::off_thread(|| screen::show(first, fetch)).await;
+    shown.map(|()| 0).map_err(|error| Failure(FAILED, format!("cannot use the terminal: {error}")))
+}
+
+fn wants_json(arguments: &ArgMatches) -> bool {
+    arguments.get_one::<String>("output").is_some_and(|form| form == "json")
+}
+
 fn show(report: &impl Report, arguments: &ArgMatches) -> i32 {
-    let text = match arguments.get_one::<String>("output").is_some_and(|form| form == "json") {
-        true => serde_json::to_string_pretty(report).unwrap_or_default() + "\n",
-        false => report.to_string(),
-    };
-    // A reader such as `head` may close the pipe early.
-    _ = std::io::stdout().write_all(text.as_bytes());
-    if report.shows_a_problem() { FAILED } else { 0 }
+    report.print(wants_json(arguments))
 }
 
 /// The agent's side.
@@ -150,7 +180,14 @@ pub async fn answer(request: Request, view: &Arc<View>) -> Result<Value, String>
         Request::Services { selection } => {
             serde_json::to_value(view.ask(|view| services::gather(view, selection)).await?)
         }
-        Request::Explain { target, from } => serde_json::to_value(explain::gather(view, target, from).await?),
+        Request::Explain { target, from, also_from } => serde_json::to_value(
+            explain::plan::gather(view, target, from.into_iter().chain(also_from).collect()).await?,
+        ),
+        Request::Pod { namespace, name } => {
+            serde_json::to_value(view.ask(move |view| explain::client::in_slices(view, &namespace, &name)).await?)
+        }
+        Request::History { target } => serde_json::to_value(view.ask(|view| history::gather(view, target)).await?),
+        Request::Top { selection } => serde_json::to_value(view.ask(|view| top::gather(view, selection)).await?),
         Request::Access => serde_json::to_value(doctor::access::check(&view.config).await),
         Request::Traffic => serde_json::to_value(view.ask(doctor::traffic::Traffic::gather).await),
     };

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use model::{Change, Family, List, Model, Protocol, ServicePort, Table, Update};
 use serde::Serialize;
 
-use super::{Report, table};
 use crate::config::{Config, Mode, Scope, Source};
 use crate::source::manifests;
 use crate::stages::nftables::{self, Options};
 use crate::stages::{iptables, socket};
+use reports::{Report, table};
 
 /// Those that bear on the rules.
 pub const FLAGS: [&str; 18] = [

@@ -32,6 +32,10 @@ pub fn set_sysctl(name: &str, value: &str) -> io::Result<()> {
     std::fs::write(format!("/proc/sys/{name}"), value)
 }
 
+pub fn forwarding_setting(family: Family) -> &'static str {
+    family.pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding")
+}
+
 /// The setting `nf_conntrack_NAME`, or else the kernel's `usual` seconds.
 pub fn conntrack_timeout(name: &str, usual: u64) -> std::time::Duration {
     let seconds = sysctl(&format!("net/netfilter/nf_conntrack_{name}"));
@@ -49,7 +53,8 @@ pub fn conntrack_fill() -> Option<f64> {
     conntrack_use().map(|[count, limit]| count / limit)
 }
 
-fn conntrack_use() -> Option<[f64; 2]> {
+/// The entries in use, and their limit.
+pub fn conntrack_use() -> Option<[f64; 2]> {
     let read = |name| sysctl(&format!("net/netfilter/nf_conntrack_{name}")).ok()?.parse::<f64>().ok();
     Some([read("count")?, read("max").filter(|limit| *limit > 0.0)?])
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use model::{Kind, Name};
 use prost::Message;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// Go writes an empty list or map as `null`.
@@ -98,11 +99,8 @@ messages! {
         3: [message, repeated] ports: Vec<EndpointPort>,
         4: [string] address_type: String,
     }
-    Endpoint {
-        1: [string, repeated] addresses: Vec<String>,
-        2: [message, required] conditions: Conditions,
-        6: [string] node_name: String,
-        8: [message, required] hints: Hints,
+    Reference {
+        3: [string] name: String,
     }
     Conditions {
         1: [bool, optional] ready: Option<bool>,
@@ -150,6 +148,34 @@ messages! {
     ServiceCidrSpec {
         1: [string, repeated] cidrs: Vec<String>,
     }
+}
+
+#[derive(Clone, PartialEq, Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Endpoint {
+    #[prost(string, repeated, tag = 1)]
+    #[serde(deserialize_with = "nullable")]
+    pub addresses: Vec<String>,
+    #[prost(message, required, tag = 2)]
+    #[serde(deserialize_with = "nullable")]
+    pub conditions: Conditions,
+    #[prost(message, required, tag = 4)]
+    #[serde(deserialize_with = "if_readable")]
+    pub target_ref: Reference,
+    #[prost(string, tag = 6)]
+    #[serde(deserialize_with = "nullable")]
+    pub node_name: String,
+    #[prost(string, tag = 7)]
+    #[serde(deserialize_with = "if_readable")]
+    pub zone: String,
+    #[prost(message, required, tag = 8)]
+    #[serde(deserialize_with = "nullable")]
+    pub hints: Hints,
+}
+
+/// For what is only shown. A manifest's `zone: 1` must not cost a Service its endpoints.
+fn if_readable<'de, D: Deserializer<'de>, T: Default + DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+    Ok(T::deserialize(serde_json::Value::deserialize(deserializer)?).unwrap_or_default())
 }
 
 impl Metadata {

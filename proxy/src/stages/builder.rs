@@ -19,6 +19,7 @@ use super::survey::Surveyor;
 use super::{Error, Rules, SharedStage, Stage, Tables};
 use crate::config::{Config, Mode, Scope, Variant};
 use crate::health::Health;
+use crate::history::History;
 use crate::inbox::Sink;
 use crate::metrics::{self, Metrics};
 use crate::node;
@@ -37,10 +38,11 @@ pub struct Builder<'a> {
     metrics: Arc<Metrics>,
     pub tables: Tables,
     pub sweeper: Sweeper,
+    pub history: Arc<History>,
     pub relay: Option<Arc<Relay>>,
     writer: Writer,
     sockets: Option<Sockets>,
-    edge: Option<Arc<Keeper>>,
+    pub edge: Option<Arc<Keeper>>,
     /// Held ports may use an eighth of the descriptors in each family, and the relay five eighths.
     eighth: usize,
 }
@@ -55,7 +57,8 @@ impl<'a> Builder<'a> {
     pub async fn new(config: &'a Config, metrics: Arc<Metrics>, sink: Option<Sink>) -> Result<Self, Error> {
         let empty = Model::new(config.settings.clone());
         let tables = PerFamily::from_fn(|family| Arc::new(RwLock::new(empty.table(family))));
-        let sweeper = Sweeper::start(tables.clone(), metrics.clone())?;
+        let history = Arc::<History>::default();
+        let sweeper = Sweeper::start(tables.clone(), metrics.clone(), history.clone())?;
         let writer = match config.mode {
             Mode::Iptables => iptables(config, &metrics).await?,
             _ => Writer::Nftables(Arc::new(Mutex::new(Kernel::open_monitored()?))),
@@ -65,12 +68,12 @@ impl<'a> Builder<'a> {
             if config.ebpf.scope != Scope::None {
                 sockets = Some(Sockets::load(config, metrics.clone(), sink).await?);
             }
-            edge = Keeper::start(config, tables.clone(), metrics.clone()).await?;
+            edge = Keeper::start(config, tables.clone(), metrics.clone(), history.clone()).await?;
         }
         let eighth = node::raise_descriptor_limit() as usize / 8;
         let has_relay = config.mode == Mode::Userspace || relays_loopback(config);
         let relay = has_relay.then(|| Relay::start(config, metrics.clone(), 5 * eighth)).transpose()?;
-        Ok(Self { config, metrics, tables, sweeper, relay, writer, sockets, edge, eighth })
+        Ok(Self { config, metrics, tables, sweeper, history, relay, writer, sockets, edge, eighth })
     }
 
     pub fn surveyor(&self) -> Surveyor {

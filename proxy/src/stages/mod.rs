@@ -25,7 +25,7 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use model::{Change, Feature, FrontendKey, Notice, PerFamily, PortId, ServicePort, Table};
+use model::{Change, Class, Feature, FrontendKey, Notice, PerFamily, PortId, ServicePort, Table};
 use parking_lot::{Mutex, RwLock};
 
 pub use self::builder::{Builder, Stages};
@@ -38,6 +38,11 @@ pub type SharedStage = Arc<Mutex<dyn Stage>>;
 
 /// The methods stand in the order of one round. All but `status` run on the sync loop, and must not read back.
 pub trait Stage: Send {
+    /// For the history of repairs.
+    fn title(&self) -> &'static str {
+        "a listener"
+    }
+
     fn support(&self, _: Feature) -> Support {
         Support::Indifferent
     }
@@ -114,6 +119,10 @@ pub struct Repair {
     pub wrote: bool,
     /// Frontends that were in the kernel and may be in the table no longer.
     pub departed: Vec<FrontendKey>,
+    /// What differed, in words.
+    pub damage: Vec<String>,
+    /// The program that changed it, where the kernel has told.
+    pub writer: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -147,6 +156,10 @@ impl Support {
 pub struct PortStatus {
     /// What serves a frontend before the rules can, or why that steps aside.
     pub shortcuts: Vec<(FrontendKey, String)>,
+    /// Those whose connects to the cluster IP the socket path translates.
+    pub at_socket: Vec<Class>,
+    /// The frontends that the edge path may take.
+    pub at_edge: Vec<FrontendKey>,
     /// Whether a BPF map, read back, differs from the table.
     pub map_differs: bool,
     /// Connections that the rules do not count.

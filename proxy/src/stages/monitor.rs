@@ -10,6 +10,7 @@ use super::Drift;
 
 const NOTIFICATIONS: u32 = libc::NFNLGRP_NFTABLES as u32;
 const GENERATION: u16 = 1;
+const GENERATION_PROGRAM: u16 = 3;
 /// Room for a neighbour's commit of some 20,000 elements, as an overflow costs a read-back.
 const QUEUE_LEN: usize = 2 << 20;
 
@@ -30,6 +31,8 @@ pub struct Monitor {
     asker: Socket,
     concern: fn(&Message<'_>, Family) -> Touched,
     touched: PerFamily<Touched>,
+    /// The port of the last program that surely touched a family, and its name once its commit has ended.
+    writers: PerFamily<Option<(u32, Option<String>)>>,
     own_commits: u32,
     /// How many commits others had made when each family was last compared.
     compared_at: PerFamily<Option<u32>>,
@@ -40,8 +43,8 @@ impl Monitor {
         let mut listener = Socket::open()?;
         listener.set_queue_len(QUEUE_LEN)?;
         listener.subscribe(NOTIFICATIONS, true)?;
-        let (touched, compared_at) = Default::default();
-        Ok(Self { listener, asker: Socket::open()?, concern, touched, own_commits: 0, compared_at })
+        let (touched, writers, compared_at) = Default::default();
+        Ok(Self { listener, asker: Socket::open()?, concern, touched, writers, own_commits: 0, compared_at })
     }
 
     /// Becomes readable when any program commits. It is only to be waited on, not read.
@@ -91,6 +94,11 @@ impl Monitor {
         }
     }
 
+    /// The name of the program that last changed the family's rules. It is told once.
+    pub fn take_writer(&mut self, family: Family) -> Option<String> {
+        self.writers[family].take()?.1
+    }
+
     /// Without a commit by another program, the contents cannot have changed.
     pub fn is_worth_comparing(&mut self, family: Family) -> bool {
         self.foreign_commits().ok().is_none_or(|now| self.compared_at[family] != Some(now))
@@ -105,9 +113,17 @@ impl Monitor {
 
     fn listen(&mut self, own_port: Option<u32>) {
         let lost = self.listener.notifications(|message| {
-            for family in Family::ALL {
-                if Some(message.sender) != own_port {
-                    self.touched[family] = self.touched[family].max((self.concern)(&message, family));
+            for family in Family::ALL.into_iter().filter(|_| Some(message.sender) != own_port) {
+                let touched = (self.concern)(&message, family);
+                self.touched[family] = self.touched[family].max(touched);
+                match &mut self.writers[family] {
+                    Some((port, name))
+                        if *port == message.sender && i32::from(message.command()) == libc::NFT_MSG_NEWGEN =>
+                    {
+                        *name = message.attributes().get(GENERATION_PROGRAM).and_then(|it| it.text()).map(Into::into);
+                    }
+                    writer if touched == Touched::Yes => *writer = Some((message.sender, None)),
+                    _ => {}
                 }
             }
         });

@@ -328,7 +328,7 @@ impl Lane {
         let was_audit = std::mem::replace(&mut self.state, State::InStep) == State::Auditing;
         self.rules_retry.succeeded(now);
         if cause == Cause::Damage && repair.wrote {
-            self.progress.repaired(self.schedule.repaired(now));
+            self.progress.repaired(self.schedule.repaired(now), &repair.damage, repair.writer.as_deref());
         }
         if repair.wrote || !was_audit {
             self.beside.iter_mut().for_each(|it| it.stale = Some(Cause::Failure));
@@ -350,16 +350,19 @@ impl Lane {
     }
 
     fn rewrite_beside(&mut self, departed: &[FrontendKey], now: Instant) {
-        let (table, mut failure, mut was_damaged) = (self.table.read(), None, false);
+        let (table, mut failure, mut damage) = (self.table.read(), None, Vec::new());
         for Beside { stage, stale } in self.beside.iter_mut().filter(|it| it.stale.is_some()) {
-            match stage.lock().rewrite(&table, departed) {
-                Ok(()) => was_damaged |= stale.take() == Some(Cause::Damage),
+            let stage = &mut *stage.lock();
+            match stage.rewrite(&table, departed) {
+                Ok(()) => {
+                    damage.extend((stale.take() == Some(Cause::Damage)).then(|| format!("altered: {}", stage.title())))
+                }
                 Err(error) => failure = Some(error),
             }
         }
         drop(table);
-        if was_damaged {
-            self.progress.repaired(self.schedule.repaired(now));
+        if !damage.is_empty() {
+            self.progress.repaired(self.schedule.repaired(now), &damage, None);
         }
         match failure {
             Some(error) => self.fail_beside(&error, now),

@@ -26,6 +26,7 @@ pub use self::lane::Lane;
 pub use self::progress::Progress;
 use crate::events::Reporter;
 use crate::health::Health;
+use crate::history::History;
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
 use crate::stages::{Error, Findings};
@@ -43,6 +44,7 @@ pub struct SyncLoop {
     pub reporter: Reporter,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
+    pub history: Arc<History>,
     pub sync_period: Duration,
     pub min_sync_period: Duration,
 }
@@ -143,6 +145,9 @@ impl SyncLoop {
         let (model, received) = (self.model.read(), self.inbox.oldest_unplanned().unwrap_or_else(Instant::now));
         self.metrics.skipped_updates.inc_by(delta.skipped);
         self.health.listed(model.is_node_eligible());
+        if has_begun {
+            self.history.record_changes(&model, &delta);
+        }
         for lane in &mut self.lanes {
             let mut changes = std::mem::take(&mut delta.changes[lane.family]);
             if !has_begun {

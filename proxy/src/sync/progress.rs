@@ -1,4 +1,4 @@
-//! Tells health, the metrics and the log how a lane is getting on.
+//! Tells health, the metrics, the history and the log how a lane is getting on.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use model::{Change, Family, Name};
+use reports::history::Kind;
 use tracing::{debug, error, info, warn};
 
 use crate::health::{FamilyHealth, Health};
+use crate::history::History;
 use crate::metrics::{self, Metrics};
 use crate::stages::Error;
 
@@ -34,6 +36,7 @@ pub struct Progress {
     family: Family,
     health: Arc<Health>,
     metrics: Arc<Metrics>,
+    history: Arc<History>,
     state: FamilyHealth,
     /// Whether the audit under way is for damage that is certain.
     pub is_repairing: bool,
@@ -47,10 +50,10 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(family: Family, health: Arc<Health>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(family: Family, health: Arc<Health>, metrics: Arc<Metrics>, history: Arc<History>) -> Self {
         metrics.start_at_zero(family);
         let (state, is_repairing, unreported, rounds, ports, trigger_times) = Default::default();
-        Self { family, health, metrics, state, is_repairing, unreported, rounds, ports, trigger_times }
+        Self { family, health, metrics, history, state, is_repairing, unreported, rounds, ports, trigger_times }
     }
 
     /// Notes when the change behind a slice's update happened.
@@ -109,6 +112,9 @@ impl Progress {
             let now = Timestamp::now();
             if self.state.last_sync.replace(now).is_none() {
                 info!(%family, service_ports, took = ?started.elapsed(), "the rules are in place");
+                let message =
+                    format!("the agent started, and the {family} rules are in place; nothing earlier is known");
+                self.history.record(Kind::Start, None, &message);
             }
             self.metrics.last_sync.get_or_create(&labels).set(now.as_duration().as_secs_f64());
             self.metrics.service_ports.get_or_create(&labels).set(self.ports[0]);
@@ -125,6 +131,7 @@ impl Progress {
         }
         if self.state.failure.take().is_some() && before.last_sync.is_some() {
             info!(%family, "the rules are up to date again");
+            self.history.record(Kind::FailedWrite, None, &format!("the {family} rules are up to date again"));
         }
         self.state.waiting_since = waiting_since;
         if self.state != before {
@@ -132,9 +139,13 @@ impl Progress {
         }
     }
 
-    pub fn repaired(&self, in_a_row: u32) {
+    pub fn repaired(&self, in_a_row: u32, damage: &[String], writer: Option<&str>) {
+        let (family, damage) = (self.family, damage.join("; "));
         self.metrics.repairs.get_or_create(&self.labels()).inc();
-        warn!(family = %self.family, in_a_row, "another program changed the rules; repaired");
+        warn!(%family, in_a_row, damage, writer, "another program changed the rules; repaired");
+        let writer = writer.map_or("another program".into(), |name| format!("the program {name:?}"));
+        let details = if damage.is_empty() { damage } else { format!(" ({damage})") };
+        self.history.record(Kind::Repair, None, &format!("{writer} changed the {family} rules; repaired{details}"));
     }
 
     pub fn failed(&mut self, what: &str, error: &Error, round: Round, retry_in: Duration, now: Instant) {
@@ -142,6 +153,7 @@ impl Progress {
         self.state.waiting_since.get_or_insert(now);
         self.health.set(self.family, self.state.clone());
         self.metrics.sync_failed(self.family, round == Round::Partial);
+        self.history.record(Kind::FailedWrite, None, &format!("{}: {what}: {error}", self.family));
         error!(family = %self.family, error = error.to_string(), ?retry_in, "{what}");
     }
 

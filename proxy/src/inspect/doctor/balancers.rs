@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Finding;
-use super::rules::Rules;
+use crate::inspect::rules::Rules;
 
 const CHECK: &str = "balancers";
 const CILIUM_PINS: &str = "/sys/fs/bpf/cilium";

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use super::Finding;
 use super::journeys::{Journey, Journeys, Kind};
 use super::neighbours::some_of;
-use super::rules::{Action, End, Hook, Packet, Rules, Table, Walk};
 use super::traffic::Traffic;
+use crate::inspect::rules::{Action, End, Hook, Packet, Rules, Table, Walk};
 
 /// Where Calico and kube-router enforce NetworkPolicy.
 const POLICY_CHAINS: [&str; 2] = ["cali-FORWARD", "KUBE-ROUTER-FORWARD"];

@@ -26,7 +26,7 @@ async fn forwarding() -> Vec<Finding> {
     let addresses = node::addresses::present().await.unwrap_or_default();
     let is_used = |family: &Family| addresses.iter().any(|it| family.holds(*it) && !it.is_loopback());
     let check = |family: Family| {
-        let name = family.pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding");
+        let name = node::forwarding_setting(family);
         // A node with an IPv6 address may still have no IPv6 pod.
         let fault = if family == Family::V6 && is_used(&Family::V4) { Finding::warning } else { Finding::problem };
         match node::sysctl(&name.replace('.', "/")).is_ok_and(|value| value != "0") {

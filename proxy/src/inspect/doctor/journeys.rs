@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use model::{Family, Protocol};
 
-use super::routes::{Router, Way};
-use super::rules::{Hook, Packet};
 use super::traffic::{Connection, Origin, Traffic};
+use crate::inspect::routes::{Router, Way};
+use crate::inspect::rules::{Hook, Packet};
 
 /// Addresses for documentation, which no rule or route should single out.
 const STRANGERS: (Ipv4Addr, Ipv6Addr) =

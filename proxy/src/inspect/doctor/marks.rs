@@ -3,8 +3,8 @@
 use super::Finding;
 use super::journeys::Journeys;
 use super::neighbours::some_of;
-use super::rules::{Action, DNAT_PRIORITY, Hook, Rules, Walk};
 use super::traffic::Traffic;
+use crate::inspect::rules::{Action, DNAT_PRIORITY, Hook, Rules, Walk};
 
 const CHECK: &str = "masquerade bit";
 /// These set the bit in order to ask for masquerade, or clear it to do so.

@@ -9,16 +9,13 @@ mod marks;
 mod modes;
 mod neighbours;
 mod order;
-mod routes;
-mod rules;
 pub mod traffic;
 
-use std::fmt;
+use reports::Report;
+use reports::doctor::{Diagnosis, Finding};
+use reports::status::Status;
 
-use serde::{Deserialize, Serialize};
-
-use super::status::Status;
-use super::{Report, Request, table};
+use super::Request;
 use crate::config::{Config, Mode};
 use crate::inspect::admin;
 
@@ -33,43 +30,6 @@ pub const FLAGS: [&str; 8] = [
     "iptables-variant",
     "ebpf-cgroup-root",
 ];
-
-#[derive(Serialize)]
-pub struct Diagnosis {
-    mode: &'static str,
-    findings: Vec<Finding>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Finding {
-    check: String,
-    level: Level,
-    message: String,
-    cure: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// May be harmless on this node.
-    Warning,
-    Problem,
-}
-
-impl Finding {
-    fn ok(check: &str, message: impl Into<String>) -> Self {
-        Self { check: check.into(), level: Level::Ok, message: message.into(), cure: None }
-    }
-
-    fn warning(check: &str, message: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { level: Level::Warning, cure: Some(cure.into()), ..Self::ok(check, message) }
-    }
-
-    fn problem(check: &str, message: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { level: Level::Problem, ..Self::warning(check, message, cure) }
-    }
-}
 
 pub async fn examine(config: Config) -> Diagnosis {
     let status = admin::ask::<Status>(&Request::Status).await;
@@ -94,27 +54,5 @@ pub async fn examine(config: Config) -> Diagnosis {
         Some(_) => admin::ask(&Request::Access).await.unwrap_or_default(),
         None => access::check(&config).await,
     });
-    Diagnosis { mode: mode.name(), findings }
-}
-
-impl Report for Diagnosis {
-    fn shows_a_problem(&self) -> bool {
-        self.findings.iter().any(|finding| finding.level == Level::Problem)
-    }
-}
-
-impl fmt::Display for Diagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "For the {} mode:\n", self.mode)?;
-        let rows = self.findings.iter().flat_map(|Finding { check, level, message, cure }| {
-            let level = match level {
-                Level::Ok => "ok",
-                Level::Warning => "warning",
-                Level::Problem => "PROBLEM",
-            };
-            let cure = cure.as_ref().map(|cure| [String::new(), String::new(), format!("to do: {cure}")]);
-            [[check.clone(), level.into(), message.clone()]].into_iter().chain(cure)
-        });
-        table::write(f, ["CHECK", "RESULT", "FINDING"], rows)
-    }
+    Diagnosis { mode: mode.name().into(), findings }
 }

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use model::Family;
 
 use super::journeys::Journeys;
-use super::rules::Rules;
 use super::traffic::Traffic;
 use super::{Finding, balancers, firewall, marks, order};
 use crate::config::Variant;
 use crate::config::{Config, Mode};
 use crate::inspect::Request;
 use crate::inspect::admin;
+use crate::inspect::rules::Rules;
 use crate::node;
 
 const MAX_NAMED: usize = 4;

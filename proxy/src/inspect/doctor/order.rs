@@ -7,9 +7,9 @@ use model::Family;
 use super::Finding;
 use super::journeys::Journeys;
 use super::neighbours::some_of;
-use super::rules::{Base, DNAT_PRIORITY, End, Hook, Packet, Rules, Table, Walk};
 use super::traffic::{Dialled, Traffic};
 use crate::config::Mode;
+use crate::inspect::rules::{Base, DNAT_PRIORITY, End, Hook, Packet, Rules, Table, Walk};
 
 const CHECK: &str = "nat order";
 
@@ -44,7 +44,7 @@ pub fn check(rules: &Rules, traffic: &Traffic, families: &[Journeys], mode: Mode
     }
     let places = some_of(captures.iter().map(|capture| capture.place.clone()));
     let frontends = some_of(captures.iter().map(|Capture { frontend, .. }| {
-        crate::inspect::table::plain(&format!("{} at {}/{}", frontend.service, frontend.address, frontend.protocol))
+        reports::table::plain(&format!("{} at {}/{}", frontend.service, frontend.address, frontend.protocol))
     }));
     let cure = match mode {
         Mode::Iptables => "narrow that rule, or move it behind the jump to FL-SERVICES or to a priority above -100",

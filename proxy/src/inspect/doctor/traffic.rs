@@ -30,7 +30,7 @@ pub struct Traffic {
 pub struct Dialled {
     pub service: String,
     pub address: SocketAddr,
-    #[serde(with = "crate::inspect::protocol")]
+    #[serde(with = "reports::protocol")]
     pub protocol: Protocol,
 }
 
@@ -45,7 +45,7 @@ pub enum Origin {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Connection {
     pub origin: Origin,
-    #[serde(with = "crate::inspect::protocol")]
+    #[serde(with = "reports::protocol")]
     pub protocol: Protocol,
     pub destination: SocketAddr,
     /// The socket path leaves no trace of a translation in the packet.

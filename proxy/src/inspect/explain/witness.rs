@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use conntrack::{Filter, Table};
 use model::Family;
+use reports::explain::{Flow, Kernel};
+use reports::table;
 
-use super::Match;
-use super::report::{Flow, Kernel};
-use crate::inspect::table;
+use super::plan::Match;
 use crate::stages::survey::{self, Surveyor};
 
 const MAX_FLOWS_SHOWN: usize = 10;

@@ -1,6 +1,7 @@
 //! Reduces API objects to the model's: applies the API's defaults, and leaves out what no packet could notice.
 
 mod flaws;
+mod locations;
 #[cfg(test)]
 mod tests;
 
@@ -8,7 +9,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use model::objects::{Content, Endpoint, Node, Port, Service, Slice};
-use model::{Family, Kind, Name, Notice, Object, PerFamily, parse_cidr};
+use model::{Family, Kind, Name, Notice, Object, PerFamily, Roster, parse_cidr};
 
 use self::flaws::{Flaws, non_blank, sorted};
 use super::api;
@@ -200,11 +201,11 @@ fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Opti
             node_port: None,
         })
     }));
-    let endpoints = sorted(slice.endpoints.iter().filter_map(|endpoint| {
+    let mut endpoints = Vec::from_iter(slice.endpoints.iter().filter_map(|endpoint| {
         let (text, hints) = (endpoint.addresses.first()?, &endpoint.hints);
         let address = flaws.ip("endpoints.addresses", text)?;
         flaws.check(family.holds(address).then_some(()), "endpoints.addresses", text, family.name())?;
-        Some(Endpoint {
+        let reduced = Endpoint {
             address,
             ready: endpoint.conditions.ready.unwrap_or(true),
             serving: endpoint.conditions.serving.unwrap_or(true),
@@ -212,9 +213,23 @@ fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Opti
             local: endpoint.node_name == node,
             hinted_here: (!hints.for_nodes.is_empty()).then(|| hints.for_nodes.iter().any(|hint| hint.name == node)),
             zone_hints: sorted(hints.for_zones.iter().map(|hint| hint.name.as_str().into())),
-        })
+        };
+        Some((reduced, endpoint))
     }));
-    Some(Slice { service: Name::new(&slice.metadata.namespace, service), family, ports, endpoints })
+    endpoints.sort_unstable_by(|left, right| left.0.cmp(&right.0));
+    endpoints.dedup_by(|left, right| left.0 == right.0);
+    let names = endpoints.iter().map(|(_, it)| (&*it.target_ref.name, locations::shared(&it.node_name, &it.zone)));
+    let (roster, endpoints) = (Roster::new(names), endpoints.into_iter().map(|(reduced, _)| reduced));
+    // Collected in place, the list would keep the room of the pairs.
+    let mut exact = Vec::with_capacity(endpoints.len());
+    exact.extend(endpoints);
+    Some(Slice {
+        service: Name::new(&slice.metadata.namespace, service),
+        family,
+        ports,
+        endpoints: exact.into(),
+        roster,
+    })
 }
 
 impl Readable for api::Node {

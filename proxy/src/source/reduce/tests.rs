@@ -125,3 +125,23 @@ fn an_unreadable_object_keeps_its_last_good_state_through_a_relist() {
     model.settle();
     assert_eq!((model.ports(Family::V4).count(), model.notices().count()), (0, 0));
 }
+
+#[test]
+fn a_change_of_names_alone_is_kept_and_is_no_update() {
+    let (mut model, web) = (model(), Name::new("default", "web"));
+    model.apply(Update::Object(object(&service("web", json!({"clusterIP": "10.96.0.1", "ports": [{"port": 80}]})))));
+    let mut set = |pod: &str, node: &str, zone: Value| {
+        let named = json!({"addresses": ["10.0.0.2"], "targetRef": {"name": pod}, "nodeName": node, "zone": zone});
+        let other = json!({"addresses": ["10.0.0.1"], "targetRef": {"name": "web-0"}});
+        model.apply(Update::Object(object(&slice("web-1", "web", json!([named, other])))));
+        let delta = model.settle();
+        let names = model.slices_of(&web).flat_map(|it| it.named_endpoints());
+        let line = |(it, names): (&Endpoint, model::Names<'_>)| {
+            format!("{} {} {} {}", it.address, names.pod, names.location.node, names.location.zone)
+        };
+        (delta.changes[Family::V4].len(), delta.skipped, Vec::from_iter(names.map(line)).join(","))
+    };
+    assert_eq!(set("web-a", "far", json!("east")), (1, 0, "10.0.0.1 web-0  ,10.0.0.2 web-a far east".into()));
+    assert_eq!(set("web-b", "farther", json!("west")), (0, 1, "10.0.0.1 web-0  ,10.0.0.2 web-b farther west".into()));
+    assert_eq!(set("web-b", "farther", json!(1)), (0, 1, "10.0.0.1 web-0  ,10.0.0.2 web-b farther ".into()));
+}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebpf::edge::{Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
-use model::{Family, PerFamily, Table};
+use model::{Family, FrontendKey, PerFamily, Protocol, Table};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::{info, warn};
 
@@ -17,6 +17,7 @@ use super::seed::Seed;
 use super::wiring::{Findings, Wiring};
 use super::{follow_devices, source_ports, terms};
 use crate::config::Config;
+use crate::history::{History, MovedFlows};
 use crate::metrics::{self, Metrics};
 use crate::node;
 use crate::stages::{Error, Tables};
@@ -35,6 +36,7 @@ pub struct Keeper {
     state: Mutex<State>,
     changed: Condvar,
     metrics: Arc<Metrics>,
+    history: Arc<History>,
 }
 
 /// Whoever holds it may take a table's lock for reading. The sync loop never asks for it while it writes to a table.
@@ -132,7 +134,12 @@ impl State {
 
 impl Keeper {
     /// `None` unless devices are named. It touches nothing before [`Self::open`].
-    pub async fn start(config: &Config, tables: Tables, metrics: Arc<Metrics>) -> Result<Option<Arc<Self>>, Error> {
+    pub async fn start(
+        config: &Config,
+        tables: Tables,
+        metrics: Arc<Metrics>,
+        history: Arc<History>,
+    ) -> Result<Option<Arc<Self>>, Error> {
         let Some(wanted) = &config.ebpf.edge else { return Ok(None) };
         let ports = source_ports(config.port_range, node::ephemeral_ports())
             .map_err(|error| Error::System("choose the edge path's source ports", std::io::Error::other(error)))?;
@@ -141,7 +148,7 @@ impl Keeper {
         ebpf::edge::check(&settings)?;
         let (path, wiring, families, helpers, sweeps_until) = Default::default();
         let state = Mutex::new(State { tables, path, wiring, families, helpers, sweeps_until });
-        let keeper = Arc::new(Self { settings, udp: wanted.udp, state, changed: Condvar::new(), metrics });
+        let keeper = Arc::new(Self { settings, udp: wanted.udp, state, changed: Condvar::new(), metrics, history });
         let observed = Arc::downgrade(&keeper);
         keeper.metrics.on_scrape(move |_| observed.upgrade().into_iter().for_each(|keeper| keeper.export()));
         let followed = follow_devices(wanted.devices.clone(), keeper.clone()).await;
@@ -221,6 +228,17 @@ impl Keeper {
             return "passed, because no named device is in use".into();
         }
         format!("forwarded in BPF if the client and the backend are both reached by {}", devices.join(" or "))
+    }
+
+    /// Reads the flow table a batch at a time, and lets the lease be renewed in between.
+    pub fn each_entry(&self, mut visit: impl FnMut(&Entry)) -> Result<(), ebpf::Error> {
+        let (mut state, mut place) = (self.state.lock(), Some(0));
+        while let (Some(from), Some(path)) = (place, &state.path) {
+            let entries;
+            (entries, place) = path.flows.read(from)?;
+            MutexGuard::unlocked_fair(&mut state, || entries.iter().for_each(&mut visit));
+        }
+        Ok(())
     }
 
     fn run(&self) {
@@ -311,6 +329,7 @@ impl Keeper {
 
     fn walk(&self, state: &mut MutexGuard<'_, State>) -> Result<(), Failure> {
         let (timeouts, mut place, mut live) = (Timeouts::of_conntrack(), Some(0), 0);
+        let mut moved = PerFamily::<MovedFlows>::default();
         while let (Some(from), Some(path)) = (place, &state.path) {
             let entries;
             (entries, place) = path.flows.read(from)?;
@@ -318,12 +337,22 @@ impl Keeper {
                 let idle = (!state.has_outlived_its_use(entry)).then(|| timeouts.of(entry, &path.flows));
                 let is_kept = matches!(entry.kind(), Kind::Reservation { .. }) && idle.is_some();
                 let has_ended = !is_kept && path.flows.retire(entry, idle);
+                if let (Kind::Flow { destination, .. }, true, None) = (entry.kind(), has_ended, idle) {
+                    let (family, protocol) = (Family::of(destination.ip()), Protocol::from_number(entry.protocol()));
+                    let key = |table: &Table| table.keys_at(destination, protocol?).find(|it| table.port(it).is_some());
+                    let key =
+                        state.with_table(family, key).flatten().or(protocol.map(|it| FrontendKey::at(destination, it)));
+                    key.into_iter().for_each(|key| moved[family].count(key));
+                }
                 live += i64::from(!has_ended && matches!(entry.kind(), Kind::Flow { .. }));
             }
             state.renew()?;
             MutexGuard::bump(state);
         }
         self.metrics.edge_flows.set(live);
+        for family in Family::ALL {
+            state.with_table(family, |table| self.history.record_flows(table, std::mem::take(&mut moved[family])));
+        }
         Ok(())
     }
 

@@ -106,6 +106,10 @@ impl Edge {
 }
 
 impl Stage for Edge {
+    fn title(&self) -> &'static str {
+        "the edge path's map or programs"
+    }
+
     fn prepare(&mut self, _: &Table, changes: &[Change]) -> Result<(), Error> {
         // A frontend that comes while the first rules are written is the first rewrite's, which also seeds the flows.
         if self.host.is_some() {
@@ -168,6 +172,7 @@ impl Stage for Edge {
                 Ok(_) => self.keeper.describe(key),
                 Err(reason) => format!("passed, because {reason}"),
             };
+            status.at_edge.extend((!offered.is_empty()).then_some(frontend.key));
             status.shortcuts.push((frontend.key, format!("the edge path: {account}")));
             let count = |(backend, flows)| Count::new(Outcome::Connected(backend), flows, (key, list));
             status.counts.extend(slots.into_iter().map(count));

@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex};
 use self::due::Agenda;
 pub use self::due::stranded_by;
 use super::{Error, Stage, Tables};
+use crate::history::History;
 use crate::metrics::Metrics;
 
 /// A handle on the thread that sweeps.
@@ -35,10 +36,10 @@ struct State {
 }
 
 impl Sweeper {
-    pub fn start(tables: Tables, metrics: Arc<Metrics>) -> Result<Self, Error> {
+    pub fn start(tables: Tables, metrics: Arc<Metrics>, history: Arc<History>) -> Result<Self, Error> {
         let (conntrack, sweeper) =
             (conntrack::Table::open()?, Self { state: Arc::default(), changed: Arc::default(), tables });
-        let worker = worker::Worker::new(sweeper.clone(), conntrack, metrics);
+        let worker = worker::Worker::new(sweeper.clone(), conntrack, metrics, history);
         std::thread::Builder::new().name("sweep".into()).spawn(|| worker.run()).map_err(Error::Thread)?;
         Ok(sweeper)
     }

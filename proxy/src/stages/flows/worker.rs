@@ -12,6 +12,7 @@ use super::due::{Due, widest};
 use super::known::{KnownFlows, Path};
 use super::late_replies::{BusyFlows, LateReplies};
 use super::pace::Pace;
+use crate::history::{History, MovedFlows};
 use crate::metrics::Metrics;
 
 /// An unanswered connect is cleared after one to two of these: later than a live backend would answer, and before
@@ -26,6 +27,7 @@ pub struct Worker {
     sweeper: Sweeper,
     conntrack: conntrack::Table,
     metrics: Arc<Metrics>,
+    history: Arc<History>,
     late: LateReplies,
     pace: Pace,
     next_tcp_turn: Instant,
@@ -57,9 +59,9 @@ fn delete(flow: &conntrack::Flow<'_>, late: &mut LateReplies, busy: &mut BusyFlo
 }
 
 impl Worker {
-    pub fn new(sweeper: Sweeper, conntrack: conntrack::Table, metrics: Arc<Metrics>) -> Self {
+    pub fn new(sweeper: Sweeper, conntrack: conntrack::Table, metrics: Arc<Metrics>, history: Arc<History>) -> Self {
         let (now, (late, is_pressed, known)) = (Instant::now(), Default::default());
-        Self { sweeper, conntrack, metrics, late, pace: Pace::new(now), next_tcp_turn: now, is_pressed, known }
+        Self { sweeper, conntrack, metrics, history, late, pace: Pace::new(now), next_tcp_turn: now, is_pressed, known }
     }
 
     pub fn run(mut self) {
@@ -132,6 +134,7 @@ impl Worker {
             let list = known.insert(&mut self.known.get_or_insert((PerFamily::default(), started)).0[family]);
             **list = KnownFlows::default();
         }
+        let mut moved = MovedFlows::default();
         for filter in filters {
             deleted += self.conntrack.judge(&filter, |flow| {
                 // Each flow is judged by the table as it is now, which may be newer than this sweep.
@@ -147,9 +150,11 @@ impl Worker {
                 if protocol == Protocol::Tcp && self.sweeper.state.lock().agendas[family].puts_off(key, flow.server) {
                     return conntrack::Fate::Stays;
                 }
+                moved.count(key);
                 delete(flow, &mut self.late, &mut busy)
             })?;
         }
+        self.history.record_flows(&self.sweeper.tables[family].read(), moved);
         self.metrics.swept(family, protocol, deleted, started.elapsed());
         debug!(%family, %protocol, deleted, "swept conntrack");
         Ok(())
@@ -167,14 +172,18 @@ impl Worker {
         })?;
         for family in Family::ALL {
             let (started, due) = (Instant::now(), self.sweeper.state.lock().agendas[family].udp.clone());
-            let is_stale = |path| stale(&tables[family].read(), protocol, path, true, &due).is_some();
-            let paths = Vec::from_iter(known[family].paths().filter(|path| !due.is_empty() && is_stale(*path)));
+            let (frontend, mut moved) =
+                (|path| stale(&tables[family].read(), protocol, path, true, &due), MovedFlows::default());
+            let paths =
+                Vec::from_iter(known[family].paths().filter(|path| !due.is_empty() && frontend(*path).is_some()));
             let flows = paths.into_iter().flat_map(|path| known[family].take(path));
             // The entry may be a later flow's by now.
             let deleted = self.conntrack.judge_each(protocol as u8, flows, |flow| {
-                let goes = is_stale((flow.destination, flow.server));
-                if goes { delete(flow, &mut self.late, &mut busy) } else { conntrack::Fate::Stays }
+                let Some(key) = frontend((flow.destination, flow.server)) else { return conntrack::Fate::Stays };
+                moved.count(key);
+                delete(flow, &mut self.late, &mut busy)
             })?;
+            self.history.record_flows(&tables[family].read(), moved);
             if deleted > 0 {
                 self.metrics.swept(family, protocol, deleted, started.elapsed());
                 debug!(%family, deleted, "swept known flows");

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use model::{Family, PortId, ServicePort, Table as ServiceTable};
+use reports::table::some_of;
 
 use super::chain::{Chain, Table, scripts};
 use super::fixed::Guards;
@@ -62,10 +63,12 @@ impl Rules for Iptables {
                 return Ok(Repair::default());
             }
         }
+        let damage = describe(&saved, &self.written);
         self.written = saved.each_mut().map(|saved| std::mem::take(&mut saved.chains));
         let wrote = self.mend_both(table, &saved)?;
         let [nat, _] = saved;
-        Ok(Repair { wrote, departed: nat.frontends.into_iter().filter(|_| wrote).collect() })
+        let writer = self.writes.take_writer(self.commands.family);
+        Ok(Repair { wrote, departed: nat.frontends.into_iter().filter(|_| wrote).collect(), damage, writer })
     }
 
     /// A kernel refuses a rule for a match that it lacks, so one port is tried for each set of matches.
@@ -97,6 +100,22 @@ impl Rules for Iptables {
 fn is_as_written(saved: &[Saved; 2], written: &[HashMap<String, Digest>; 2]) -> bool {
     hooks::HOOKS.iter().all(|hook| hook.count_in(saved[hook.table as usize].built_in(hook.chain)) == 1)
         && saved.iter().zip(written).all(|(saved, written)| saved.chains == *written)
+}
+
+fn describe(saved: &[Saved; 2], written: &[HashMap<String, Digest>; 2]) -> Vec<String> {
+    let (mut gone, mut altered) = (BTreeSet::new(), BTreeSet::new());
+    for (saved, written) in saved.iter().zip(written) {
+        gone.extend(written.keys().filter(|name| !saved.chains.contains_key(*name)));
+        altered.extend(saved.chains.iter().filter(|(name, digest)| written.get(*name) != Some(digest)).map(|it| it.0));
+    }
+    let hooks = hooks::HOOKS.iter().filter(|hook| hook.count_in(saved[hook.table as usize].built_in(hook.chain)) != 1);
+    let hooks = Vec::from_iter(hooks.map(|hook| format!("{} in {} {}", hook.target, hook.table.name(), hook.chain)));
+    let parts = [
+        ("jumps gone or doubled", hooks.len(), some_of(hooks)),
+        ("chains gone", gone.len(), some_of(gone)),
+        ("chains altered or added", altered.len(), some_of(altered)),
+    ];
+    parts.into_iter().filter(|(_, count, _)| *count > 0).map(|(what, _, list)| format!("{what}: {list}")).collect()
 }
 
 impl Iptables {

@@ -62,6 +62,10 @@ impl Writes {
         if let Self::Nft(monitor) = self { monitor.lock().notifications() } else { None }
     }
 
+    pub fn take_writer(&self, family: Family) -> Option<String> {
+        if let Self::Nft(monitor) = self { monitor.lock().take_writer(family) } else { None }
+    }
+
     /// Runs `write`, which returns its child's process id. That is the child's netlink port too.
     pub(super) fn own(
         &mut self,

@@ -173,6 +173,7 @@ impl Batch {
             let point = match hook.point {
                 HookPoint::Prerouting => Hook::PreRouting,
                 HookPoint::Input => Hook::In,
+                HookPoint::Forward => Hook::Forward,
                 HookPoint::Output => Hook::Out,
                 HookPoint::Postrouting => Hook::PostRouting,
             };

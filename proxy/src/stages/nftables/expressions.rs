@@ -92,10 +92,19 @@ impl Compiler<'_, '_> {
                 self.load(&[Field::Slot(*count)], REGISTER);
                 self.compare(true, &[0; 4]);
             }
-            Statement::SourcePortFrom(port) => {
+            Statement::SourcePortFrom(port) | Statement::SourcePortIs(port) => {
+                let operator = if matches!(statement, Statement::SourcePortIs(_)) { CmpOp::Eq } else { CmpOp::Gte };
                 // UDP has its ports in the same place.
                 self.rule.add_expr(&Payload::Transport(expr::TransportHeaderField::Tcp(expr::TcpHeaderField::Sport)));
-                self.rule.add_expr(&Cmp::new(CmpOp::Gte, port.to_be()));
+                self.rule.add_expr(&Cmp::new(operator, port.to_be()));
+            }
+            Statement::PortIs(port) => {
+                self.load(&[Field::Port], REGISTER);
+                self.compare(true, &port.to_be_bytes());
+            }
+            Statement::Trace => {
+                self.rule.add_expr(&expr::Immediate::new(1u8, expr::Register::Reg1));
+                self.meta(libc::NFT_META_NFTRACE, NFTNL_EXPR_META_SREG, REGISTER);
             }
             Statement::IsTranslated(translated) => self.has_status(ConntrackStatus::DST_NAT, *translated),
             Statement::IsFirst => self.has_status(ConntrackStatus::CONFIRMED, false),

@@ -20,7 +20,7 @@ pub struct ForeignRule {
     /// Stands for what it does besides counting and jumping, if it does more. Writing it again gives the same.
     pub digest: Option<u64>,
     pub(super) is_signed: bool,
-    handle: u64,
+    pub handle: u64,
 }
 
 impl Kernel {

@@ -28,6 +28,7 @@ mod syntax;
 mod tables;
 pub mod tags;
 mod text;
+mod trace;
 
 use std::collections::HashSet;
 use std::io;
@@ -47,6 +48,7 @@ use self::read_back::{Findings, Found, Snapshot};
 use self::sets::Set;
 pub use self::survey::{relay_listeners, survey};
 pub use self::text::render;
+pub use self::trace::{Sighting, Traced, Tracer};
 use super::{Drift, Purpose, ReadBack, Repair, Rules, Stage, Support};
 use crate::config::{Config, Mode};
 
@@ -216,6 +218,7 @@ impl Rules for Nftables {
             repair.wrote |= kernel.ensure_gate(self.family)?;
             self.needs_gate = false;
         }
+        repair.writer = kernel.monitor.as_mut().filter(|_| repair.wrote).and_then(|it| it.take_writer(self.family));
         Ok(repair)
     }
 

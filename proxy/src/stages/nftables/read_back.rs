@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use model::{FrontendKey, Host, Relay, ServicePort};
+use reports::table::{counted, some_of};
 
 use super::chains::{self, KNOWN_LAYOUTS};
 use super::contents::{Contents, Stickies};
@@ -57,12 +58,34 @@ pub struct Differences {
 
 impl Differences {
     pub fn departed(&self, host: &Host) -> Vec<FrontendKey> {
-        let frontend = |(set, key): &(Set, Packed)| match set {
-            Set::Frontends(form) => key.read(host.family).frontend(*form),
-            _ => None,
-        };
-        self.unwanted.iter().filter_map(frontend).collect()
+        self.unwanted.iter().filter_map(|(set, key)| frontend(host, *set, key)).collect()
     }
+
+    pub fn describe(&self, host: &Host) -> Vec<String> {
+        let (altered, gone): (Vec<_>, Vec<_>) =
+            self.chains.iter().partition(|it| self.outline.chains.contains_key(*it));
+        let lost = Vec::from_iter(self.missing.iter().filter_map(|it| frontend(host, it.set, &it.key)));
+        let elements = |sets: Vec<Set>| {
+            let names = BTreeSet::from_iter(&sets).into_iter().map(|set| set.name());
+            (sets.len(), format!("{} in {}", counted(sets.len(), "element"), some_of(names)))
+        };
+        let parts = [
+            ("chains gone", (gone.len(), some_of(&gone))),
+            ("chains altered or added", (altered.len(), some_of(&altered))),
+            ("frontends gone or altered", (lost.len(), some_of(&lost))),
+            ("missing", elements(self.missing.iter().map(|it| it.set).collect())),
+            ("unwanted", elements(self.unwanted.iter().map(|it| it.0).collect())),
+        ];
+        parts
+            .into_iter()
+            .filter(|(_, (count, _))| *count > 0)
+            .map(|(what, (_, list))| format!("{what}: {list}"))
+            .collect()
+    }
+}
+
+fn frontend(host: &Host, set: Set, key: &Packed) -> Option<FrontendKey> {
+    if let Set::Frontends(form) = set { key.read(host.family).frontend(form) } else { None }
 }
 
 impl Snapshot {

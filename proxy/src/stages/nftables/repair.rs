@@ -40,7 +40,12 @@ impl Nftables {
             None => self.was_touched || (self.overfull.contains(set) && found.undumped.contains(set)),
         };
         self.overfull = contents.sets().filter(may_hide).filter(is_overfull).collect();
-        Ok(Repair { wrote, departed: found.departed(&contents.host) })
+        Ok(Repair {
+            wrote,
+            departed: found.departed(&contents.host),
+            damage: found.describe(&contents.host),
+            writer: None,
+        })
     }
 
     fn edit(
@@ -102,7 +107,8 @@ impl Nftables {
             drop(pieces);
             writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
-        Ok(Repair { wrote: true, departed: Vec::new() })
+        let damage = format!("the table {TABLE} was {}", if exists { "altered beyond mending" } else { "gone" });
+        Ok(Repair { wrote: true, damage: vec![damage], ..Repair::default() })
     }
 
     /// After the repair of `found` has failed.

@@ -102,6 +102,8 @@ pub enum Statement {
     /// True for one packet in this many, at random.
     OneIn(u32),
     SourcePortFrom(u16),
+    SourcePortIs(u16),
+    PortIs(u16),
     /// Whether conntrack has rewritten the flow's destination.
     IsTranslated(bool),
     /// Whether the packet travels the way that its flow began.
@@ -111,6 +113,7 @@ pub enum Statement {
     In(Lookup),
     NotIn(Lookup),
 
+    Trace,
     SetMark(u32),
     ClearMark(u32),
     SetPriority(u32),
@@ -151,6 +154,7 @@ pub struct Hook {
 pub enum HookPoint {
     Prerouting = 0,
     Input = 1,
+    Forward = 2,
     Output = 3,
     Postrouting = 4,
 }

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ebpf::socket::{Outcome, SocketPath};
-use model::{Change, Family, Feature, FrontendKey, Protocol, ServicePort, State, Table};
+use model::{Change, Class, Family, Feature, FrontendKey, Protocol, ServicePort, State, Table};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
@@ -122,6 +122,10 @@ impl Socket {
 }
 
 impl Stage for Socket {
+    fn title(&self) -> &'static str {
+        "the socket path's map or programs"
+    }
+
     fn support(&self, feature: Feature) -> Support {
         if feature == Feature::AvoidFailingBackends { Support::Offers } else { Support::Indifferent }
     }
@@ -185,6 +189,8 @@ impl Stage for Socket {
         let mut backends = Vec::new();
         let Some((frontend, offer)) = self.terms.as_ref().and_then(|it| it.offer(port, &mut backends)) else { return };
         let (list, slots) = self.sockets.path.lock().frontends.read(frontend);
+        let classes = [(Class::Pod, offer.for_pods), (Class::Node, offer.for_node)];
+        status.at_socket.extend(classes.into_iter().filter(|it| it.1 == Outcome::Translated).map(|it| it.0));
         status.map_differs |= slots.iter().map(|(backend, _)| backend).ne(offer.backends);
         status
             .shortcuts

@@ -118,7 +118,7 @@ impl Rules for FakeRules {
         node.try_to("repair the rules").inspect_err(|_| node.rules.frontends.clear())?;
         (self.is_mending, node.rules.host) = (false, Some(table.host.clone()));
         let before = std::mem::replace(&mut node.rules.frontends, wanted);
-        Ok(Repair { wrote: before != node.rules.frontends, departed: Vec::new() })
+        Ok(Repair { wrote: before != node.rules.frontends, ..Repair::default() })
     }
 
     fn culprits(&mut self, _: &Table, ports: &[Arc<ServicePort>]) -> HashSet<PortId> {

@@ -42,7 +42,7 @@ impl Rig {
             beside: vec![Arc::new(Mutex::new(FakeShortcut(node.clone())))],
         };
         let health = Arc::new(Health::new(PERIOD));
-        let progress = Progress::new(V4, health.clone(), Arc::new(Metrics::new(Mode::Nftables)));
+        let progress = Progress::new(V4, health.clone(), Arc::new(Metrics::new(Mode::Nftables)), Arc::default());
         let shared = (stages.table.clone(), stages.beside[0].clone());
         Self { now, model, lane: Lane::new(stages, progress, PERIOD, now), node, health, jobs: Vec::new(), shared }
     }

@@ -1,11 +1,12 @@
-//! What `explain` is asked about.
+//! What `explain` and `history` are asked about.
 
+use std::fmt;
 use std::net::SocketAddr;
 
 use model::Protocol;
 use serde::{Deserialize, Serialize};
 
-use super::protocol::Named;
+use crate::protocol::Named;
 
 const FORMS: &str = "must be namespace/name[:port] or address:port[/protocol], such as default/web or [fd00::1]:53/udp";
 
@@ -21,6 +22,18 @@ pub enum Target {
         address: SocketAddr,
         protocol: Option<Named>,
     },
+}
+
+/// In the form that [`parse`] reads.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Service { namespace, name, port: Some(port) } => write!(f, "{namespace}/{name}:{port}"),
+            Self::Service { namespace, name, port: None } => write!(f, "{namespace}/{name}"),
+            Self::Address { address, protocol: Some(Named(protocol)) } => write!(f, "{address}/{protocol}"),
+            Self::Address { address, protocol: None } => write!(f, "{address}"),
+        }
+    }
 }
 
 pub fn parse(text: &str) -> Result<Target, &'static str> {
@@ -56,6 +69,9 @@ mod tests {
         assert_eq!(parse("a/b:http"), Ok(service(Some("http"))));
         assert_eq!(parse("[::ffff:10.0.0.1]:80"), Ok(address("10.0.0.1:80", None)));
         assert_eq!(parse("[fd00::1]:53/UDP"), Ok(address("[fd00::1]:53", Some(Named(Protocol::Udp)))));
+        for text in ["a/b", "a/b:http", "10.0.0.1:80", "[fd00::1]:53/udp"] {
+            assert_eq!(parse(text).unwrap().to_string(), text);
+        }
         for bad in
             ["", "web", "a/", "a/b:", "a/b/c", "10.0.0.1", "10.0.0.1:99999/tcp", "10.0.0.1:80/icmp", "fd00::1:53/udp"]
         {

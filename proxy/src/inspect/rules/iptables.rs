@@ -9,7 +9,7 @@ use model::{Family, Protocol};
 use nix::libc;
 
 use super::packet::{STATUS_DNAT, address_bits};
-use super::{Action, Base, DNAT_PRIORITY, Field, Hook, Rule, Table, Term, Test};
+use super::{Action, Base, DNAT_PRIORITY, Field, Hook, Label, Rule, Table, Term, Test};
 use super::{first_bytes, from_left, is_left_out, native};
 use crate::config::Variant;
 
@@ -27,7 +27,8 @@ pub async fn read(variant: Variant, family: Family) -> Result<Vec<Table>, String
         return Ok(Vec::new());
     }
     let program = format!("{}-{}-save", family.pick("iptables", "ip6tables"), variant.name());
-    let output = tokio::time::timeout(PATIENCE, tokio::process::Command::new(&program).kill_on_drop(true).output());
+    let output =
+        tokio::time::timeout(PATIENCE, tokio::process::Command::new(&program).arg("-c").kill_on_drop(true).output());
     match output.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(output) if output.status.success() => Ok(parse(&String::from_utf8_lossy(&output.stdout), variant, family)),
         _ if variant == Variant::Nft => Ok(Vec::new()),
@@ -37,24 +38,39 @@ pub async fn read(variant: Variant, family: Family) -> Result<Vec<Table>, String
 }
 
 pub fn parse(text: &str, variant: Variant, family: Family) -> Vec<Table> {
-    let mut tables = Vec::new();
+    let (mut tables, mut place) = (Vec::new(), ("", 0));
     for line in text.lines() {
+        let (packets, line) = counted(line);
         if let Some(name) = line.strip_prefix('*') {
             let (family, variant) = (Some(family), Some(variant));
+            place = ("", 0);
             tables.push(Table { name: name.into(), family, variant, bases: Vec::new(), chains: Default::default() });
         }
         let Some(table) = tables.last_mut() else { continue };
         if let Some((chain, policy)) = line.strip_prefix(':').and_then(|it| it.split_once(' ')) {
             table.chains.insert(chain.into(), Vec::new());
             table.bases.extend(base(&table.name, chain, policy));
-        } else if let Some((chain, text)) = line.strip_prefix("-A ").and_then(|it| it.split_once(' '))
-            && !is_left_out(chain)
-            && let Some(rule) = rule(table, family, &words(text))
-        {
-            table.chains.entry(chain.into()).or_default().push(rule);
+        } else if let Some(rest) = line.strip_prefix("-A ") {
+            let (chain, text) = rest.split_once(' ').unwrap_or((rest, ""));
+            place = (chain, if place.0 == chain { place.1 + 1 } else { 1 });
+            if !is_left_out(chain)
+                && let Some((tests, action)) = rule(table, family, &words(text))
+            {
+                let label = Label { number: place.1, text: text.into(), packets };
+                table.chains.entry(chain.into()).or_default().push(Rule { tests, action, label });
+            }
         }
     }
     tables
+}
+
+/// Splits `[packets:bytes]` off the front.
+fn counted(text: &str) -> (u64, &str) {
+    let split = || {
+        let (counters, rest) = text.strip_prefix('[')?.split_once(']')?;
+        Some((counters.split_once(':')?.0.parse().ok()?, rest.trim_start()))
+    };
+    split().unwrap_or((0, text))
 }
 
 fn base(table: &str, chain: &str, policy: &str) -> Option<Base> {
@@ -66,7 +82,9 @@ fn base(table: &str, chain: &str, policy: &str) -> Option<Base> {
         ("nat", _) => 100,
         _ => 0,
     };
-    Some(Base { chain: chain.into(), hook, priority, is_nat: table == "nat", drops: policy.starts_with("DROP") })
+    let (policy, counters) = policy.split_once(' ').unwrap_or((policy, ""));
+    let (drops, packets) = (policy == "DROP", counted(counters).0);
+    Some(Base { chain: chain.into(), hook, priority, is_nat: table == "nat", drops, packets })
 }
 
 /// A quoted text is one word, and keeps its quotes, so that it never looks like an option.
@@ -80,7 +98,7 @@ fn words(text: &str) -> Vec<&str> {
     text.split(ends_a_word).filter(|word| !word.is_empty()).collect()
 }
 
-fn rule(table: &Table, family: Family, words: &[&str]) -> Option<Rule> {
+fn rule(table: &Table, family: Family, words: &[&str]) -> Option<(Vec<Test>, Action)> {
     let is_target = |at: &usize| ["-j", "-g"].contains(&words[*at]) && (*at == 0 || words[*at - 1] != "--comment");
     let (matches, target) = words.split_at((0..words.len()).find(is_target)?);
     let action = match *target {
@@ -99,7 +117,7 @@ fn rule(table: &Table, family: Family, words: &[&str]) -> Option<Rule> {
         module = if *option == "-m" { value } else { module };
         tests.push(test(family, module, option, value, negated).unwrap_or(Test::Unknown));
     }
-    Some(Rule { tests, action })
+    Some((tests, action))
 }
 
 fn test(family: Family, module: &str, option: &str, value: &str, negated: bool) -> Option<Test> {

@@ -36,3 +36,18 @@ pub fn list(items: &[impl Display]) -> String {
         count => format!("{shown} and {} more", count - MAX_LISTED),
     }
 }
+
+/// The same within a sentence, which has room for fewer.
+pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items = Vec::from_iter(items.into_iter().map(|it| it.to_string()));
+    match &items[..] {
+        [] => "none".into(),
+        [only] => only.clone(),
+        [first @ .., last] if first.len() < 4 => format!("{} and {last}", first.join(", ")),
+        all => format!("{} and {} more", all[..3].join(", "), all.len() - 3),
+    }
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Action, Base, Packet, Table};
+use super::{Action, Base, Packet, Rule, Table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum End {
@@ -19,8 +19,8 @@ pub enum End {
 pub struct Walk<'a> {
     /// Each way in which it can end, with the first chain where it does.
     ends: BTreeMap<End, &'a str>,
-    /// The end if no undecided rule matches.
-    usual: Option<(End, &'a str)>,
+    /// The end if no undecided rule matches, with its chain, and its rule unless it is the policy.
+    usual: Option<(End, &'a str, Option<&'a Rule>)>,
     /// A chain on the way that can turn the masquerade bit off.
     pub unmarked_in: Option<&'a str>,
 }
@@ -32,7 +32,8 @@ impl<'a> Walk<'a> {
         if walk.ends.remove(&End::Returned).is_some() {
             walk.ends.entry(policy).or_insert(&base.chain);
         }
-        walk.usual = walk.usual.map(|usual| if usual.0 == End::Returned { (policy, &*base.chain) } else { usual });
+        walk.usual =
+            walk.usual.map(|usual| if usual.0 == End::Returned { (policy, &*base.chain, None) } else { usual });
         walk
     }
 
@@ -46,7 +47,12 @@ impl<'a> Walk<'a> {
     }
 
     pub fn is_usually(&self, end: End, chain: &str) -> bool {
-        self.usual == Some((end, chain))
+        self.usual.is_some_and(|usual| (usual.0, usual.1) == (end, chain))
+    }
+
+    /// Where it is refused, if it is whatever the undecided rules do.
+    pub fn sure_refusal(&self) -> Option<(&'a str, Option<&'a Rule>)> {
+        self.usual.filter(|_| self.must_be(End::Refused)).map(|(_, chain, rule)| (chain, rule))
     }
 
     /// The packet does not change on its way, so each chain is followed once.
@@ -55,7 +61,7 @@ impl<'a> Walk<'a> {
             return walk.clone();
         }
         // Rules that were read during a change could form a loop.
-        seen.insert(chain, Self::ended(End::Returned, chain));
+        seen.insert(chain, Self::ended(End::Returned, chain, None));
         let mut walk = Self::default();
         let mut reaches_the_end = true;
         for rule in table.chains.get(chain).into_iter().flatten() {
@@ -65,7 +71,7 @@ impl<'a> Walk<'a> {
             });
             let Some(is_sure) = is_sure else { continue };
             let mut step = match &rule.action {
-                Action::End(end) => Self::ended(*end, chain),
+                Action::End(end) => Self::ended(*end, chain, Some(rule)),
                 Action::Jump(next) | Action::Goto(next) => Self::through(table, next, packet, seen),
                 Action::Mark { clears, .. } => {
                     let unmarks = packet.mark.is_some_and(|(bit, is_on)| is_on && clears & bit != 0);
@@ -74,7 +80,7 @@ impl<'a> Walk<'a> {
                 }
             };
             let comes_back = matches!(rule.action, Action::Jump(_)) && step.ends.remove(&End::Returned).is_some();
-            step.usual = step.usual.filter(|(end, _)| is_sure && !(comes_back && *end == End::Returned));
+            step.usual = step.usual.filter(|(end, ..)| is_sure && !(comes_back && *end == End::Returned));
             walk.add(step);
             if is_sure && !comes_back {
                 reaches_the_end = false;
@@ -82,14 +88,14 @@ impl<'a> Walk<'a> {
             }
         }
         if reaches_the_end {
-            walk.add(Self::ended(End::Returned, chain));
+            walk.add(Self::ended(End::Returned, chain, None));
         }
         seen.insert(chain, walk.clone());
         walk
     }
 
-    fn ended(end: End, chain: &'a str) -> Self {
-        Self { ends: [(end, chain)].into(), usual: Some((end, chain)), unmarked_in: None }
+    fn ended(end: End, chain: &'a str, rule: Option<&'a Rule>) -> Self {
+        Self { ends: [(end, chain)].into(), usual: Some((end, chain, rule)), unmarked_in: None }
     }
 
     fn add(&mut self, later: Self) {

@@ -5,8 +5,9 @@ mod nftables;
 mod packet;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use model::Family;
 use nix::libc;
@@ -42,6 +43,8 @@ pub struct Base {
     pub priority: i32,
     pub is_nat: bool,
     pub drops: bool,
+    /// How many its policy has met, in iptables.
+    pub packets: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,12 +58,30 @@ pub enum Hook {
 
 impl Hook {
     /// In the order of the kernel's numbers.
-    const ALL: [Self; 5] = [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
+    pub const ALL: [Self; 5] = [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
 }
 
 pub struct Rule {
     tests: Vec<Test>,
     pub action: Action,
+    pub label: Label,
+}
+
+/// What an operator knows a rule by.
+#[derive(Clone, Default)]
+pub struct Label {
+    /// Its place in the chain in iptables, and its handle in nftables.
+    pub number: u64,
+    /// The rule in iptables, and its comment in nftables.
+    text: Arc<str>,
+    /// How many it has matched, in iptables.
+    pub packets: u64,
+}
+
+impl Rule {
+    pub fn may_match(&self, packet: &Packet) -> bool {
+        self.tests.iter().all(|test| packet.passes(test) != Some(false))
+    }
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -157,14 +178,19 @@ impl Action {
 }
 
 impl Rules {
-    pub async fn read() -> Self {
+    pub async fn read_iptables(variants: &[Variant]) -> Self {
         let mut rules = Self::default();
-        for (variant, family) in Variant::ALL.into_iter().flat_map(|it| Family::ALL.map(|family| (it, family))) {
+        for (variant, family) in variants.iter().flat_map(|it| Family::ALL.map(|family| (*it, family))) {
             match iptables::read(variant, family).await {
                 Ok(tables) => rules.tables.extend(tables),
                 Err(failure) => rules.failures.push(failure),
             }
         }
+        rules
+    }
+
+    pub async fn read() -> Self {
+        let mut rules = Self::read_iptables(&Variant::ALL).await;
         let through_iptables = rules.tables.iter().filter(|table| table.variant == Some(Variant::Nft));
         let known = Vec::from_iter(through_iptables.map(|table| (table.family, table.name.clone())));
         match crate::off_thread(move || nftables::read(&known)).await {
@@ -196,7 +222,37 @@ impl Table {
         self.chains.contains_key("FL-SERVICES") || self.chains.contains_key("FL-FORWARD")
     }
 
+    /// The rules that drop or reject in a base chain, and in those that it can lead to.
+    pub fn refusals_behind<'a>(&'a self, base: &'a Base) -> Vec<(&'a str, &'a Rule)> {
+        let (mut found, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![&*base.chain]);
+        while let Some(chain) = pending.pop() {
+            for rule in self.chains.get(chain).filter(|_| seen.insert(chain)).into_iter().flatten() {
+                match &rule.action {
+                    Action::Jump(next) | Action::Goto(next) => pending.push(next),
+                    Action::End(End::Refused) => found.push((chain, rule)),
+                    _ => {}
+                }
+            }
+        }
+        found
+    }
+
+    /// Names a rule, or else the chain's policy, so that the tool which wrote it can show it.
+    pub fn describe(&self, chain: &str, rule: Option<&Rule>) -> String {
+        let (name, label) = (&self.name, rule.map(|rule| &rule.label));
+        let family = |names: [&'static str; 3]| self.family.map_or(names[2], |it| it.pick(names[0], names[1]));
+        let (which, table, tool) = match self.variant {
+            Some(variant) => {
+                ("rule", name.clone(), format!("{}-{}", family(["iptables", "ip6tables", ""]), variant.name()))
+            }
+            None => ("the rule with handle", format!("{} {name}", family(["ip", "ip6", "inet"])), "nftables".into()),
+        };
+        let rule = label.map_or("the policy".into(), |it| format!("{which} {}", it.number));
+        let text = label.map(|it| &it.text).filter(|it| !it.is_empty()).map(|it| format!(": {it}")).unwrap_or_default();
+        reports::table::plain(&format!("{rule} of chain {chain} in table {table} ({tool}{text})"))
+    }
+
     pub fn title(&self, chain: &str) -> String {
-        crate::inspect::table::plain(&format!("{chain} in table {}", self.name))
+        reports::table::plain(&format!("{chain} in table {}", self.name))
     }
 }

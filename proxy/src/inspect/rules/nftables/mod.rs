@@ -7,7 +7,7 @@ use nfnetlink::{Attributes, Error, Request, Socket};
 use nix::libc;
 
 use self::expressions::{Element, Set};
-use super::{Base, Hook, Table, is_left_out, nfproto};
+use super::{Base, Hook, Label, Table, is_left_out, nfproto};
 
 /// The first attribute of every kind of object is its table's name.
 const TABLE: u16 = 1;
@@ -20,7 +20,9 @@ const CHAIN_TYPE: u16 = 7;
 const HOOK_NUMBER: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
 const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
 const RULE_EXPRESSIONS: u16 = 4;
+const RULE_USER_DATA: u16 = 7;
 const SET_NAME: u16 = 2;
 const SET_FLAGS: u16 = 3;
 const SET_KEY_LEN: u16 = 5;
@@ -63,7 +65,8 @@ pub fn read(known: &[(Option<Family>, String)]) -> Result<Vec<Table>, Error> {
                     let read = || set(&mut for_sets, |command| about(command).text(SET_NAME, name));
                     sets.entry(name.to_owned()).or_insert_with(read).clone()
                 };
-                let rules = expressions::rules(rule.get(RULE_EXPRESSIONS).unwrap_or_default(), &mut look_up);
+                let rules =
+                    expressions::rules(rule.get(RULE_EXPRESSIONS).unwrap_or_default(), label(rule), &mut look_up);
                 table.chains.entry(chain.into()).or_default().extend(rules);
             }
         })?;
@@ -79,7 +82,21 @@ fn base(chain: Attributes<'_>) -> Option<Base> {
         priority: number(hook, HOOK_PRIORITY)? as i32,
         is_nat: text(chain, CHAIN_TYPE) == "nat",
         drops: number(chain, CHAIN_POLICY) == Some(libc::NF_DROP as u32),
+        packets: 0,
     })
+}
+
+fn label(rule: Attributes<'_>) -> Label {
+    // Records of a type, a length and a value. `nft` writes the comment first.
+    let comment = match rule.get(RULE_USER_DATA).map(Attributes::bytes) {
+        Some([0, _, rest @ ..]) => std::ffi::CStr::from_bytes_until_nul(rest).ok(),
+        _ => None,
+    };
+    Label {
+        number: rule.get(RULE_HANDLE).and_then(Attributes::array).map_or(0, u64::from_be_bytes),
+        text: comment.map(|it| format!("comment {:?}", it.to_string_lossy())).unwrap_or_default().into(),
+        packets: 0,
+    }
 }
 
 fn set(socket: &mut Socket, about: impl Fn(i32) -> Request) -> Option<Set> {

@@ -1,31 +1,40 @@
-//! An explanation, and its text.
+//! One frontend in an explanation: where it leads, and what the kernel says of it.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use model::{Class, FrontendKind};
 use serde::{Deserialize, Serialize};
 
-use crate::inspect::services::Entry;
-use crate::inspect::{Report, table};
-
-#[derive(Serialize, Deserialize)]
-pub struct Explanation {
-    pub(super) frontends: Vec<Finding>,
-    pub(super) problems: Vec<String>,
-}
+use crate::services::Entry;
+use crate::table;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
     #[serde(flatten)]
     pub entry: Entry,
+    /// What a client dials. A NodePort has none if no address serves it.
+    #[serde(default)]
+    pub dialled: Option<SocketAddr>,
     pub allowed_sources: Option<Vec<String>>,
     pub affinity_seconds: Option<u32>,
     pub ways: Vec<Way>,
     /// In the order in which a connection meets them.
     pub paths: Vec<String>,
+    #[serde(default)]
+    pub shortcut: Option<Shortcut>,
     pub flows: Flows,
     pub kernel: Kernel,
+}
+
+/// What takes connections in place of the rules' translation, where it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Shortcut {
+    Socket,
+    Edge,
+    Relay,
 }
 
 /// What becomes of a connection from these classes of client.
@@ -77,16 +86,15 @@ pub struct Kernel {
     pub backends: Option<Vec<SocketAddr>>,
 }
 
-impl Report for Explanation {
-    fn shows_a_problem(&self) -> bool {
-        !self.problems.is_empty()
+impl Finding {
+    /// The way of this class of client. Where pods cannot be told apart, they count as outside.
+    pub fn way_of(&self, class: Class) -> Option<&Way> {
+        let of = |class: Class| self.ways.iter().find(|way| way.from.iter().any(|it| it == class.name()));
+        of(class).or_else(|| of(Class::Outside).filter(|_| class == Class::Pod))
     }
-}
 
-impl fmt::Display for Explanation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.frontends.iter().try_for_each(|finding| writeln!(f, "{finding}"))?;
-        self.problems.iter().try_for_each(|problem| writeln!(f, "PROBLEM: {}", table::plain(problem)))
+    pub fn is_internal(&self) -> bool {
+        self.entry.kind == FrontendKind::ClusterIp.name()
     }
 }
 
@@ -112,16 +120,21 @@ impl fmt::Display for Finding {
     }
 }
 
-impl fmt::Display for Way {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let action = match self.action {
+impl Way {
+    pub fn fate(&self) -> &'static str {
+        match self.action {
             Action::Forward if self.masquerade => "forwarded and masqueraded",
             Action::Forward => "forwarded",
             Action::Drop => "DROPPED",
             Action::Reject => "REJECTED",
             Action::Untouched => "left alone",
-        };
-        writeln!(f, "  from {}: {action} ({})", self.from.join(", "), self.cause)?;
+        }
+    }
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "  from {}: {} ({})", self.from.join(", "), self.fate(), self.cause)?;
         if self.action == Action::Forward {
             writeln!(f, "    to {}", table::list(&self.backends))?;
         }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use nfnetlink::Attributes;
 use nix::libc;
 
-use super::super::{Action, End, Field, Rule, Term, Test, first_bytes, from_left};
+use super::super::{Action, End, Field, Label, Rule, Term, Test, first_bytes, from_left};
 use super::{number, text};
 
 const DATA_VALUE: u16 = 1;
@@ -63,12 +63,13 @@ struct Reader {
     /// What each holds, and its length.
     registers: HashMap<u32, (Term, usize)>,
     tests: Vec<Test>,
+    label: Label,
     rules: Vec<Rule>,
 }
 
 /// One rule for each action, with the tests that come before it.
-pub fn rules(expressions: Attributes<'_>, look_up: LookUp<'_>) -> Vec<Rule> {
-    let mut reader = Reader::default();
+pub fn rules(expressions: Attributes<'_>, label: Label, look_up: LookUp<'_>) -> Vec<Rule> {
+    let mut reader = Reader { label, ..Reader::default() };
     for (_, expression) in expressions.iter() {
         if reader.read(text(expression, 1), expression.get(2).unwrap_or_default(), look_up).is_none() {
             // It may have tested anything, and written to any register.
@@ -127,7 +128,7 @@ impl Reader {
     }
 
     fn act(&mut self, action: Option<Action>) {
-        self.rules.extend(action.map(|action| Rule { tests: self.tests.clone(), action }));
+        self.rules.extend(action.map(|action| Rule { tests: self.tests.clone(), action, label: self.label.clone() }));
     }
 
     fn store_meta(&mut self, data: Attributes<'_>) {

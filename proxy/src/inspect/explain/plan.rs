@@ -1,0 +1,316 @@
+//! The agent's side of `explain`: the model's answer for a target, beside what the kernel says.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use model::{Class, Family, Frontend, Host, Model, Name, Packet, PodMatch, Protocol, Route, ServicePort, Table};
+use reports::explain::{Action, Cause, Endpoint, Excluded, Explanation, Finding, Shortcut, Verdict, Way};
+use reports::protocol::Named;
+use reports::services::Entry;
+use reports::target::Target;
+
+use super::{Answer, Settings, dead_ends, witness};
+use crate::node::addresses;
+use crate::stages::PortStatus;
+use crate::view::View;
+
+/// The kernel differs from the plan while a change is on its way, so a difference must be seen twice for one plan.
+const MAX_COMPARISONS: usize = 5;
+const WRITE_TIME: Duration = Duration::from_millis(200);
+
+/// The client's address, and the interface that leads to it.
+pub(super) type Client = (IpAddr, Option<String>);
+
+/// A frontend that the target names.
+pub(super) struct Match {
+    pub port: Arc<ServicePort>,
+    pub frontend: Frontend,
+    pub status: PortStatus,
+    pub finding: Finding,
+}
+
+/// `from` has at most one address of each family.
+pub async fn gather(view: &Arc<View>, target: Target, from: Vec<IpAddr>) -> Result<Answer, String> {
+    let mut clients = Vec::new();
+    for address in from.iter().map(IpAddr::to_canonical) {
+        clients.push((address, addresses::interface_towards(address).await));
+    }
+    let (mut suspects, mut comparisons) = (Vec::<Arc<ServicePort>>::new(), 0);
+    let (matches, mut explanation, is_certain) = loop {
+        let (target, clients) = (target.clone(), clients.clone());
+        let (mut matches, explanation) = view.ask(move |view| plan(view, &target, &clients)).await;
+        witness::add_kernel(view.surveyor, &mut matches).await?;
+        let differing = Vec::from_iter(matches.iter().filter(|it| !it.finding.kernel.agrees));
+        let is_lasting = |it: &&Match| {
+            let table = view.tables[Family::of(it.port.cluster_ip)].read();
+            suspects.contains(&it.port) && table.port(&it.frontend.key).is_none_or(|now| *now == it.port)
+        };
+        let is_certain = differing.is_empty() || differing.iter().any(is_lasting);
+        (suspects, comparisons) = (differing.iter().map(|it| it.port.clone()).collect(), comparisons + 1);
+        if is_certain || comparisons == MAX_COMPARISONS {
+            break (matches, explanation, is_certain);
+        }
+        tokio::time::sleep(WRITE_TIME).await;
+    };
+    let hosts = Family::ALL.map(|family| view.tables[family].read().host.clone());
+    let (local_addresses, mut matches) = (hosts.each_ref().map(|it| &it.local_addresses[..]).concat(), matches);
+    let matches =
+        crate::off_thread(move || witness::add_flows(&mut matches, &local_addresses).map(|()| matches)).await?;
+    if !is_certain {
+        explanation.notes.push("The Service changes too fast to be compared with the kernel's rules.".into());
+    }
+    for Match { frontend, finding, port, .. } in &matches {
+        let place = &finding.entry.place;
+        if !finding.kernel.agrees && is_certain {
+            explanation.problems.push(format!("{place}: the kernel differs from the plan"));
+            explanation.faults.push(Verdict::new(
+                Cause::RulesDiffer,
+                format!("The rules for {} on this node are not those that the agent wrote", finding.entry.service),
+                "See in fairlead history and fairlead status what changes them, or why they are not repaired",
+            ));
+        }
+        if finding.ways.iter().all(|way| way.action != Action::Forward) {
+            let client = clients.iter().find(|it| Family::of(it.0) == Family::of(port.cluster_ip));
+            explanation.problems.push(format!("{place} forwards nothing: {}", finding.ways[0].cause));
+            explanation.faults.push(dead_ends::of_frontend(frontend, finding, client, &explanation.endpoints));
+        }
+    }
+    dead_ends::of_agent(view).into_iter().for_each(|fault| explanation.add(fault));
+    explanation.frontends = matches.into_iter().map(|it| it.finding).collect();
+    let range =
+        |host: &Arc<Host>| if let Some(PodMatch::Source(range)) = host.pods { Some(range.to_string()) } else { None };
+    let settings =
+        Settings { masquerade_mark: hosts[0].masquerade_mark, pod_ranges: hosts.iter().filter_map(range).collect() };
+    Ok(Answer { explanation, settings: Some(settings) })
+}
+
+fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Match>, Explanation) {
+    let (mut matches, mut problems) = (Vec::new(), Vec::new());
+    let client_in = |family: Family| clients.iter().find(|(address, _)| family.holds(*address));
+    for &family in view.families.iter().filter(|family| clients.is_empty() || client_in(**family).is_some()) {
+        let (ports, host) = (view.ports(family), view.tables[family].read().host.clone());
+        let found = find(&ports, &host, target);
+        if let Some(failure) = view.health.of(family).failure.filter(|_| !found.is_empty()) {
+            problems.push((Cause::WritesFail, format!("the {family} rules cannot be written: {failure}")));
+        }
+        for (port, frontend, dialled) in found {
+            let (status, entry) = (view.status(port), Entry::new(port, frontend));
+            let (model, table) = (view.model.read(), view.tables[family].read());
+            let left_out = table.why_left_out(port).map(|cause| format!("{} is not programmed: {cause}", entry.place));
+            problems.extend(left_out.map(|problem| (Cause::LeftOut, problem)));
+            let shortcut = match () {
+                () if port.listeners.is_some() => Some(Shortcut::Relay),
+                () if status.at_edge.contains(&frontend.key) => Some(Shortcut::Edge),
+                () => Some(Shortcut::Socket)
+                    .filter(|_| status.at_socket.contains(&Class::Pod) && port.cluster_frontend() == Some(frontend)),
+            };
+            let finding = Finding {
+                entry,
+                dialled,
+                allowed_sources: (frontend.allowed_sources.as_ref())
+                    .map(|list| list.ranges().iter().map(ToString::to_string).collect()),
+                affinity_seconds: port.affinity_seconds,
+                ways: ways(&model, &table, port, frontend, dialled, client_in(family)),
+                paths: Vec::new(),
+                shortcut,
+                flows: Default::default(),
+                kernel: Default::default(),
+            };
+            matches.push(Match { port: port.clone(), frontend: frontend.clone(), status, finding });
+        }
+    }
+    if let Target::Service { namespace, name, .. } = target {
+        let (name, model) = (Name::new(namespace, name), view.model.read());
+        let notices = model.notices().filter(|it| it.object == name && it.leaves_something_out());
+        problems.extend(notices.map(|it| (Cause::LeftOut, it.message.clone())));
+    }
+    // A Service that is left out whole is unknown for that reason.
+    let is_explained = !problems.is_empty();
+    let unmatched = matches.is_empty().then(|| no_match(view, target, clients));
+    let faults = problems.iter().chain(unmatched.iter().filter(|_| !is_explained)).map(|it| verdict(target, it));
+    let explanation = Explanation {
+        node: view.config.settings.node_name.clone(),
+        endpoints: endpoints(view, &matches),
+        faults: faults.collect(),
+        problems: problems.into_iter().chain(unmatched).map(|(_, problem)| problem).collect(),
+        ..Explanation::default()
+    };
+    (matches, explanation)
+}
+
+fn verdict(target: &Target, (cause, problem): &(Cause, String)) -> Verdict {
+    let (start, advice) = match cause {
+        Cause::WritesFail => ("This node has old rules for", "Mend what the error names; the agent keeps trying"),
+        Cause::LeftOut => {
+            ("This node leaves out some or all of", "Mend what the message names, which is also an Event")
+        }
+        Cause::AgentNotReady => ("Nothing can be said yet of", "Run fairlead status, and read the agent's log"),
+        _ => ("Nothing serves", "Check the name, the port and the protocol against fairlead services"),
+    };
+    Verdict::new(*cause, format!("{start} {target}: {problem}"), advice)
+}
+
+fn endpoints(view: &View, matches: &[Match]) -> Vec<Endpoint> {
+    let services = BTreeSet::from_iter(matches.iter().map(|it| &it.port.id.service));
+    let slices =
+        Vec::from_iter(services.iter().flat_map(|it| Vec::from_iter(view.model.read().slices_of(it).cloned())));
+    let mut endpoints = Vec::from_iter(slices.iter().flat_map(|slice| {
+        slice.named_endpoints().map(|(endpoint, names)| Endpoint {
+            service: slice.service.to_string(),
+            address: endpoint.address,
+            ports: Vec::from_iter(BTreeSet::from_iter(slice.ports.iter().map(|port| port.number))),
+            ready: endpoint.ready,
+            terminating: endpoint.terminating,
+            names: names.into(),
+        })
+    }));
+    endpoints.sort_by_key(|it| it.address);
+    endpoints
+}
+
+/// Each with the address that a client would dial. A NodePort has none if no address serves it.
+fn find<'a>(
+    ports: &'a [Arc<ServicePort>],
+    host: &Host,
+    target: &Target,
+) -> Vec<(&'a Arc<ServicePort>, &'a Frontend, Option<SocketAddr>)> {
+    match target {
+        Target::Address { address, protocol } => {
+            let is_wanted =
+                |it: &Protocol| host.family.holds(address.ip()) && protocol.is_none_or(|only| only == Named(*it));
+            let with_key = |key| ports.iter().find_map(|port| Some((port, port.frontend(&key)?, Some(*address))));
+            Protocol::ALL
+                .into_iter()
+                .filter(is_wanted)
+                .filter_map(|it| host.keys_dialled(*address, it).find_map(with_key))
+                .collect()
+        }
+        Target::Service { namespace, name, port: wanted } => {
+            let (name, serving) = (Name::new(namespace, name), host.node_port_addresses().find(|it| !it.is_loopback()));
+            let is_wanted = |port: &&Arc<ServicePort>| {
+                let has_number = |text: &String| port.frontends.iter().any(|it| it.key.port.to_string() == *text);
+                port.id.service == name
+                    && wanted.as_ref().is_none_or(|text| *port.id.name == **text || has_number(text))
+            };
+            let mut ports = Vec::from_iter(ports.iter().filter(is_wanted));
+            ports.sort_by_key(|port| &port.id);
+            let dialled = move |it: &Frontend| Some(SocketAddr::new(it.key.address.or(serving)?, it.key.port));
+            ports.into_iter().flat_map(|port| port.frontends.iter().map(move |it| (port, it, dialled(it)))).collect()
+        }
+    }
+}
+
+fn as_packet<'a>(
+    host: &Host,
+    (source, interface): &'a Client,
+    destination: SocketAddr,
+    protocol: Protocol,
+) -> Packet<'a> {
+    let interface = (!host.is_local(*source)).then(|| interface.as_deref().unwrap_or_default());
+    Packet { source: *source, interface, destination, protocol }
+}
+
+fn ways(
+    model: &Model,
+    table: &Table,
+    port: &ServicePort,
+    frontend: &Frontend,
+    destination: Option<SocketAddr>,
+    client: Option<&Client>,
+) -> Vec<Way> {
+    let (host, protocol) = (&table.host, frontend.key.protocol);
+    let blocked = |from: &str, action, cause: &str| {
+        vec![Way {
+            from: vec![from.into()],
+            action,
+            masquerade: false,
+            cause: cause.into(),
+            backends: vec![],
+            excluded: vec![],
+        }]
+    };
+    let Some(destination) = destination.filter(|it| host.route(frontend, it.ip(), Class::Outside).is_some()) else {
+        return blocked("any", Action::Untouched, "--nodeport-addresses does not select this address");
+    };
+    let way = |class: Class| {
+        let route = host.route(frontend, destination.ip(), class).unwrap_or(frontend.routes.outside);
+        let (action, masquerade) = match route {
+            Route::Forward { masquerade, .. } => (Action::Forward, masquerade),
+            Route::Drop => (Action::Drop, false),
+            Route::RejectIfLocal if !host.is_local(destination.ip()) => (Action::Untouched, false),
+            Route::Reject | Route::RejectIfLocal => (Action::Reject, false),
+        };
+        let excluded = |(at, reason): (SocketAddr, &str)| Excluded {
+            address: at.ip(),
+            port: Some(at.port()).filter(|it| *it != 0),
+            reason: reason.into(),
+        };
+        Way {
+            from: vec![class.name().into()],
+            action,
+            masquerade,
+            cause: model.cause(frontend, class).into(),
+            backends: route.list().map_or(Vec::new(), |list| port.pool.sorted(list).collect()),
+            excluded: model.exclusions(port, route).into_iter().map(excluded).collect(),
+        }
+    };
+    let Some(client) = client else {
+        let mut ways =
+            Vec::from_iter(Class::ALL.into_iter().filter(|it| *it != Class::Pod || host.pods.is_some()).map(way));
+        ways.dedup_by(|later, earlier| {
+            let is_same =
+                (later.action, later.masquerade, &later.cause) == (earlier.action, earlier.masquerade, &earlier.cause);
+            earlier.from.extend(later.from.iter().filter(|_| is_same).cloned());
+            is_same
+        });
+        return ways;
+    };
+    let packet = as_packet(host, client, destination, protocol);
+    let class = host.classify(&packet);
+    if !frontend.admits(client.0) {
+        return blocked(class.name(), Action::Drop, "the source is outside loadBalancerSourceRanges");
+    }
+    let mut way = way(class);
+    if !way.masquerade
+        && matches!(table.verdict(&packet), model::Verdict::Forward(choices) if choices.iter().any(|it| it.1))
+    {
+        way.cause += "; the rules masquerade a client that is sent to itself";
+    }
+    vec![way]
+}
+
+fn no_match(view: &View, target: &Target, clients: &[Client]) -> (Cause, String) {
+    let model = view.model.read();
+    let problem = match target {
+        _ if !model.is_complete() => {
+            return (
+                Cause::AgentNotReady,
+                "the agent has not yet listed every kind of object; see fairlead status".into(),
+            );
+        }
+        Target::Address { address, protocol } => {
+            let family = Family::of(address.ip());
+            let (own, client) = ((family.localhost(), None), clients.iter().find(|it| family.holds(it.0)));
+            if client.is_none() && !clients.is_empty() {
+                return (Cause::NoSuchFrontend, "the client and the target are of different address families".into());
+            }
+            let (table, protocol) = (view.tables[family].read(), protocol.map_or(Protocol::Tcp, |it| it.0));
+            let fate = match table.verdict(&as_packet(&table.host, client.unwrap_or(&own), *address, protocol)) {
+                model::Verdict::Reject => "it is rejected, as an unused port of a cluster IP",
+                model::Verdict::Drop => "it is dropped, as an unallocated address of a ServiceCIDR",
+                _ => "Fairlead leaves it alone",
+            };
+            format!("no frontend matches {address}; {fate}")
+        }
+        Target::Service { namespace, name, .. } if model.service_uid(&Name::new(namespace, name)).is_some() => {
+            "the Service has no such port in this address family; fairlead services lists its frontends".into()
+        }
+        Target::Service { .. } => {
+            let problem = "this node knows no such Service; it does not exist, or is headless, an ExternalName or another proxy's";
+            return (Cause::NoSuchService, problem.into());
+        }
+    };
+    (Cause::NoSuchFrontend, problem)
+}
