@@ -39,7 +39,7 @@ A cluster of two nodes is running, with Fairlead, CoreDNS and the application we
 
     scripts/cluster.sh kubectl get pods --all-namespaces --output wide
     scripts/cluster.sh kubectl -n lab exec daemonset/client -- app ask web:80
-    scripts/cluster.sh kubectl -n kube-system exec daemonset/fairlead -c fairlead -- fairlead explain lab/web
+    scripts/cluster.sh kubectl fairlead explain lab/web --probe
     scripts/cluster.sh on node1 nft list table ip fairlead
 
 End it with:
@@ -57,7 +57,8 @@ down)
     ;;
 kubectl | helm)
     pid=$(pid_of control-plane)
-    root nsenter --target "$pid" --net env NO_PROXY='*' KUBECONFIG="$state/kubeconfig" HOME="$state" "$@"
+    root nsenter --target "$pid" --net env NO_PROXY='*' KUBECONFIG="$state/kubeconfig" HOME="$state" \
+        PATH="$PATH:$target/debug" "$@"
     ;;
 on)
     pid=$(pid_of "${2:-}")

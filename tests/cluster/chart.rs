@@ -22,9 +22,14 @@ fn bpf_traces(mode: Mode) -> &'static [Trace] {
 impl Site {
     /// Installs the chart in kube-proxy's place, with its ConfigMap. The ebpf mode gets the edge path.
     pub fn install_chart(&self, mode: Mode) {
+        self.install_chart_with(mode, "");
+    }
+
+    /// Each of the `values` follows a comma.
+    pub fn install_chart_with(&self, mode: Mode, values: &str) {
         self.manual_with(
             INSTALL,
-            ["mode=nftables", &format!("mode={},existingConfigMap=kube-proxy {EDGE}", name_of(mode))],
+            ["mode=nftables", &format!("mode={},existingConfigMap=kube-proxy{values} {EDGE}", name_of(mode))],
         );
         self.take_over(mode, bpf_traces(mode));
     }

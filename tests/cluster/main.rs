@@ -4,6 +4,7 @@
 
 mod chart;
 mod manual;
+mod on_call;
 mod operations;
 mod site;
 mod swap;
@@ -49,6 +50,7 @@ fn main() {
     let in_each_mode: [(_, fn(Mode)); _] = stories![
         swap::kube_proxy_comes_back,
         chart::the_release_is_upgraded_and_removed,
+        on_call::one_command_names_each_cause_and_its_node,
         operations::pods_nodes_and_the_api_server_come_and_go,
     ];
     let mut trials = Vec::from_iter(once.map(|(name, run)| trial(name.into(), run)));

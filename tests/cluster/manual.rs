@@ -37,10 +37,17 @@ pub fn every_command_was_run() {
     assert!(COMMANDS.len() > 20 && missed.is_empty(), "no story runs {missed:#?}");
 }
 
-/// Every fenced block holds commands. One goes on after a backslash or a pipe, and within single quotes.
+/// Every fenced block holds commands, but for a `console` one, which shows output.
+/// One goes on after a backslash or a pipe, and within single quotes.
 fn commands(page: &str) -> Vec<String> {
     let (mut commands, mut current) = (Vec::new(), String::new());
-    for line in page.split("```").skip(1).step_by(2).flat_map(|block| block.lines().skip(1)) {
+    for line in page
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .filter(|it| !it.starts_with("console"))
+        .flat_map(|block| block.lines().skip(1))
+    {
         if !line.is_empty() && !line.starts_with('#') {
             current += &format!("{line}\n");
             if !line.ends_with(['\\', '|']) && current.matches('\'').count() % 2 == 0 {

@@ -9,7 +9,7 @@ use crate::site::{EVERY_CHANGE, IPTABLES, Site, TAG, Trace, name_of};
 const SWAP: &str = "\"readinessProbe\": {";
 
 impl Site {
-    fn swap_in(&self) {
+    pub fn swap_in(&self) {
         self.manual(SWAP);
         self.manual("rollout status daemonset/kube-proxy");
         self.is_served_by("kube-proxy", IPTABLES, &[]);

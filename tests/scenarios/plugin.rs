@@ -158,7 +158,7 @@ fn two_nodes_tell_a_broken_way_from_a_dead_backend(lab: &Lab<'_>) {
     let explain = "explain lab/web --probe";
     cluster.says(explain, 0, &[&["lab/web:main works"], &["10.244.2.21:8080/tcp", "answered from all 2 nodes"]]);
 
-    lab.node2.nft("table inet policy { chain it { type filter hook forward priority 0; iifname eth0 ip saddr 192.0.2.0/24 drop; }; }");
+    lab.node2.nft("table inet engine { chain it { type filter hook forward priority 0; iifname eth0 ip saddr 192.0.2.0/24 drop; }; }");
     let way: &[&str] = &["The way from node1 to b (10.244.2.21) on node2 is broken"];
     cluster.says(explain, 1, &[way, &["SILENT from node1; answered from node2"]]);
     let policy = json!({"metadata": {"name": "closed"}, "spec": {"podSelector": {}}});

@@ -80,9 +80,9 @@ impl Cluster {
         ));
     }
 
-    /// The administrator's shell, with kubectl, helm and kubeadm.
+    /// The administrator's shell, with kubectl and its plugin, helm and kubeadm.
     pub fn shell(&self, script: &str) -> Command {
-        let folders = ["kubectl", "helm", "kubeadm"].map(|name| program(name).with_file_name(""));
+        let folders = ["kubectl", "helm", "kubeadm", "kubectl-fairlead"].map(|name| program(name).with_file_name(""));
         let path = std::env::join_paths(folders.iter().map(PathBuf::as_path).chain(["/usr/bin".as_ref()]));
         let mut command = self.api.fabric.command("env");
         command.arg("--chdir").arg(&self.folder.0).arg("-i");
@@ -139,6 +139,15 @@ impl Cluster {
         });
     }
 
+    fn node_of(&self, pod: &Value) -> Option<&Node> {
+        self.nodes.iter().find(|node| pod["spec"]["nodeName"] == node.host.name)
+    }
+
+    /// The first process of a pod's first container.
+    pub fn pid_of(&self, pod: &Value) -> Option<u32> {
+        self.node_of(pod)?.pid_of(pod["status"]["containerStatuses"][0]["containerID"].as_str()?.rsplit('/').next()?)
+    }
+
     /// A host in the network of a pod, once that runs.
     #[track_caller]
     pub fn enter(&self, namespace: &str, name: &str) -> Host {
@@ -146,8 +155,7 @@ impl Cluster {
             let pod = self.api.get(&format!("/api/v1/namespaces/{namespace}/pods/{name}"));
             let status = &pod["status"];
             let found = || {
-                let node = self.nodes.iter().find(|node| pod["spec"]["nodeName"] == node.host.name)?;
-                let pid = node.pid_of(status["containerStatuses"][0]["containerID"].as_str()?.rsplit('/').next()?)?;
+                let (node, pid) = (self.node_of(&pod)?, self.pid_of(&pod)?);
                 let address = |index: usize| Some(status["podIPs"][index]["ip"].as_str()?.to_owned());
                 let (name, addresses) = (name.to_owned().leak(), [address(0)?, address(1)?]);
                 Some(Host::start_in(Some(pid), name, addresses, node.host.node, Some(&node.host)))
