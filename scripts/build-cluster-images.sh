@@ -14,11 +14,12 @@ chmod 755 "$layer"
 
 add() { install -D "$1" "$layer/usr/local/bin/$2"; }
 
-# pack NAME ENTRYPOINT takes what has been added since the last.
+# pack NAME ENTRYPOINT [UNWANTED] takes what has been added since the last.
 pack() {
     local container
     container=$(buildah from --pull-never localhost/fairlead)
     buildah add --quiet "$container" "$layer" /
+    [[ -z ${3:-} ]] || scripts/as-root.sh rm "$(buildah mount "$container")/usr/local/bin/$3"
     buildah config --entrypoint "[\"$2\"]" "$container"
     buildah commit --quiet --rm "$container" "oci:$work/registry:$1" >/dev/null
     rm -rf "${layer:?}"/*
@@ -31,7 +32,7 @@ add "$app" fairlead && pack registry.example/fairlead:broken fairlead
 add "$(command -v coredns)" coredns && pack registry.example/coredns:lab coredns
 [[ -z ${2:-} ]] || { add "$2/fairlead" fairlead && pack registry.example/fairlead:release fairlead; }
 
-# As upstream's image does, kube-proxy's has nft, and iptables under its usual names.
+# As upstream's image does, kube-proxy's has nft, and iptables under its usual names. It has no Fairlead.
 add "$(command -v kube-proxy)" kube-proxy
 add "$(command -v nft)" nft
 ldd "$(command -v nft)" | grep -oP '=> \K/\S+' | while read -r library; do
@@ -39,6 +40,6 @@ ldd "$(command -v nft)" | grep -oP '=> \K/\S+' | while read -r library; do
     scripts/as-root.sh test -e "$work/rootfs$path" || install -D "$library" "$layer$path"
 done
 for name in ip{,6}tables{,-save,-restore}; do ln -s /usr/sbin/xtables-nft-multi "$layer/usr/local/bin/$name"; done
-pack "registry.k8s.io/kube-proxy:$(kubeadm version --output short)" kube-proxy
+pack "registry.k8s.io/kube-proxy:$(kubeadm version --output short)" kube-proxy fairlead
 
 scripts/as-root.sh tar -cf "$work/images.tar" -C "$work/registry" .

@@ -103,10 +103,11 @@ impl Shift {
         self.site.run("kubectl -n lab rollout restart deployment/web");
         std::thread::scope(|scope| {
             let rolling = scope.spawn(|| self.site.cluster.rolled_out(NAMESPACE, "deployment/web"));
-            let runs = (0..100)
-                .take_while(|_| !rolling.is_finished())
-                .map(|_| self.says("web:tcp", 0, &["lab/web:tcp"]))
-                .count();
+            let mut runs = 0;
+            while runs < 100 && !rolling.is_finished() {
+                self.says("web:tcp", 0, &["lab/web:tcp"]);
+                runs += 1;
+            }
             assert!(runs >= 3, "{runs}");
         });
     }
