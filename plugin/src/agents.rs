@@ -44,6 +44,9 @@ pub enum Answer<T> {
     /// Why the node is not Fairlead's to answer for. That is no fault.
     Skipped(String),
     Error(String),
+    /// The agent itself has said why it gives no report.
+    #[serde(rename = "error")]
+    Refused(String),
 }
 
 impl<T> Reply<T> {
@@ -52,7 +55,7 @@ impl<T> Reply<T> {
     }
 
     pub fn has_failed(&self) -> bool {
-        matches!(self.answer, Answer::Error(_))
+        matches!(self.answer, Answer::Error(_) | Answer::Refused(_))
     }
 }
 
@@ -134,13 +137,8 @@ impl Agents {
         results.into_iter().map(|(_, result)| result).collect()
     }
 
-    /// Fails if none of them answers.
     pub async fn ask<T: DeserializeOwned>(&self, nodes: &[String], command: &[&str]) -> Result<Vec<Reply<T>>, Error> {
-        let replies = self.on_each(nodes, async |node| self.ask_one(node, command).await).await;
-        match replies.iter().any(|reply| reply.report().is_some()) {
-            true => Ok(replies),
-            false => Err(Error::NoAgent(format!("No agent answers.\n{}", Absent(&replies)))),
-        }
+        some_answer(self.on_each(nodes, async |node| self.ask_one(node, command).await).await)
     }
 
     pub async fn ask_one<T: DeserializeOwned>(&self, node: &str, command: &[&str]) -> Reply<T> {
@@ -152,7 +150,7 @@ impl Agents {
             }
         }
         // Beside kube-proxy, an agent stands by and answers nothing.
-        failures.sort_by_key(|it| matches!(it, Answer::Error(_)));
+        failures.sort_by_key(|it| !matches!(it, Answer::Skipped(_)));
         let none = "no pod with the label k8s-app=kube-proxy runs there, so Services may not work on it";
         Reply { node: node.into(), answer: failures.into_iter().next().unwrap_or(Answer::Error(none.into())) }
     }
@@ -185,8 +183,23 @@ impl Agents {
                 Answer::Error("its Fairlead is too old for this; upgrade it".into())
             }
             () if output.stderr.is_empty() => Answer::Error(format!("its answer cannot be read: {error}")),
+            () if String::from_utf8_lossy(&output.stderr).contains("terminated with exit code 1\n") => {
+                Answer::Refused(complaint)
+            }
             () => Answer::Error(complaint),
         }
+    }
+}
+
+/// Fails if no node has given a report.
+pub fn some_answer<T>(replies: Vec<Reply<T>>) -> Result<Vec<Reply<T>>, Error> {
+    let refusal = replies
+        .iter()
+        .find_map(|it| if let Answer::Refused(reason) = &it.answer { Some((&it.node, reason)) } else { None });
+    match refusal {
+        _ if replies.iter().any(|reply| reply.report().is_some()) => Ok(replies),
+        Some((node, reason)) => Err(Error::Refused(format!("{node}: {reason}"))),
+        None => Err(Error::NoAgent(format!("No agent answers.\n{}", Absent(&replies)))),
     }
 }
 
@@ -200,7 +213,9 @@ impl<T> Absent<'_, T> {
             match &reply.answer {
                 Answer::Report(_) => {}
                 Answer::Skipped(reason) => nodes.entry(("Left out:", reason)).or_default().push(&reply.node),
-                Answer::Error(reason) => nodes.entry(("NO ANSWER from", reason)).or_default().push(&reply.node),
+                Answer::Error(reason) | Answer::Refused(reason) => {
+                    nodes.entry(("NO ANSWER from", reason)).or_default().push(&reply.node)
+                }
             }
         }
         let line = |((start, reason), nodes): ((_, _), Vec<_>)| format!("{start} {}: {reason}", some_of(nodes));

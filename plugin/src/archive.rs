@@ -93,7 +93,9 @@ async fn of_node(agents: &Agents, node: &str) -> (Reply<usize>, Vec<File>) {
         match agents.ask_one::<Value>(node, &[command]).await.answer {
             Answer::Report(report) => files.push((format!("{command}.json"), pretty(&report))),
             Answer::Skipped(reason) => failure = failure.or(Some(Answer::Skipped(reason))),
-            Answer::Error(reason) => failure = failure.or(Some(Answer::Error(format!("{command}: {reason}")))),
+            Answer::Error(reason) | Answer::Refused(reason) => {
+                failure = failure.or(Some(Answer::Error(format!("{command}: {reason}"))))
+            }
         }
     }
     for pod in pods {

@@ -29,6 +29,8 @@ pub enum Error {
     Usage(String),
     #[error("{0}")]
     NoAgent(String),
+    #[error("{0}")]
+    Refused(String),
     #[error("cannot {0}: {1}")]
     System(String, std::io::Error),
 }
@@ -40,7 +42,7 @@ async fn main() {
         match error {
             Error::Usage(_) => MISUSED,
             Error::NoAgent(_) => NO_AGENT,
-            Error::Kubectl(_) | Error::System(..) => FAILED,
+            Error::Kubectl(_) | Error::Refused(_) | Error::System(..) => FAILED,
         }
     });
     std::process::exit(status);

@@ -38,6 +38,7 @@ pub enum Kind {
     Flows,
     Repair,
     FailedWrite,
+    Recovery,
     /// Of an agent of a later release.
     #[serde(other)]
     Other,

@@ -51,3 +51,9 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// At most `limit` of the items, from all over the list.
+pub fn spread<T>(items: &[T], limit: usize) -> impl Iterator<Item = &T> {
+    let count = items.len().min(limit);
+    (0..count).map(move |turn| &items[turn * items.len() / count])
+}

@@ -96,9 +96,14 @@ impl Shift {
                 .all(|word| it.contains(word))),
             "{text}"
         );
-        let text = self.says(&format!("shop --from {}", self.site.clients[0].name), 0, &["lab/shop works"]);
+        let text = self.says(&format!("shop --from {}", self.site.clients[0].name), 0, &["lab/shop"]);
         // kubeadm's pod does not have the node's /run/netns.
-        assert_eq!(text.contains("probeFromPods=true"), self.mode == IPTABLES, "{text}");
+        let wanted = if self.mode == IPTABLES {
+            ["stood in for the client", "probeFromPods=true"]
+        } else {
+            ["works from the pod client-", "answered from node1"]
+        };
+        assert!(wanted.iter().all(|it| text.contains(it)), "{text}");
 
         self.site.run("kubectl -n lab rollout restart deployment/web");
         std::thread::scope(|scope| {
@@ -135,7 +140,7 @@ impl Shift {
 
         let ranges = json!({"loadBalancerSourceRanges": ["192.0.2.96/28", "2001:db8::100/128"]});
         site.add(Service::numbered("guarded", 9, Protocol::Tcp).exposed().selecting("shop").with(ranges), 3);
-        self.says("guarded:tcp --from 192.0.2.100", 0, &["works"]);
+        self.says("guarded:tcp --from 192.0.2.100", 0, &["stood in"]);
         self.says(
             "guarded --from 192.0.2.200",
             1,
@@ -244,6 +249,8 @@ impl Shift {
                 println!("$ kubectl fairlead {arguments}\n{text}");
             }
         }
+        let typo = self.site.plugin("top lab/shpo");
+        assert!(typo.0 == 1 && typo.1.contains("no such Service"), "{typo:?}");
         let packed = self.site.run("tar -xzOf report.tar.gz");
         assert!(packed.contains("the rules are in place") && !packed.contains("Not available"), "{packed}");
     }

@@ -141,8 +141,12 @@ fn equal_answers_are_folded_and_absent_nodes_are_named(lab: &Lab<'_>) {
         &["Left out: theirs", "runs kube-proxy"],
     ];
     cluster.says("status --request-timeout 8s", 1, &absent);
-    cluster.says("explain lab/web --node node1,theirs", 0, &[&["Nothing on node1 stands in the way"], absent[4]]);
-    cluster.says("explain lab/web -l odd!=hung", 1, &[&["Nothing is known of bare and old"]]);
+    cluster.says("explain lab/web --node node1,theirs", 0, &[&["looks sound on node1"], absent[4]]);
+    cluster.says(
+        "explain lab/web -l odd!=hung",
+        1,
+        &[&["No fault was found on 2 nodes, but nothing is known of bare and old"]],
+    );
     cluster.says("explain lab/wep -l !odd", 1, &[&["The Service lab/wep does not exist."]]);
     cluster.says("status --node nowhere", 2, &[&["no Linux node \"nowhere\""]]);
     cluster.says("status --as nobody", 1, &[&["Forbidden"]]);

@@ -15,6 +15,8 @@ scenarios! {
     the_rule_that_drops_is_named_whoever_owns_it: own_feature().in_one_mode(),
     a_killed_probe_leaves_nothing_behind: own_feature().in_one_mode(),
     a_pod_is_found_by_its_name_and_missing_privilege_is_told: own_feature().in_one_mode(),
+    a_node_without_backends_is_judged_for_its_pods: own_feature().in_one_mode().bridged(),
+    a_large_service_is_sampled_and_says_so: own_feature().in_one_mode(),
     an_agent_that_has_lost_the_api_server_says_so: own_feature().in_one_mode(),
 }
 
@@ -56,7 +58,7 @@ fn a_sound_service_gets_a_calm_answer_and_no_payload(lab: &Lab<'_>) {
             ip daddr != { 10.244.1.11, 10.244.2.21 } counter
             ip6 daddr != { fd00:244:1::11, fd00:244:2::21 } counter; }; }",
     );
-    let calm = verdict(lab, "lab/web", "None", &["Nothing on this node stands in the way", "2 backends"]);
+    let calm = verdict(lab, "lab/web", "None", &["looks sound on this node", "2 backends"]);
     let names = json!({"pod": "b", "node": "node2", "zone": "zone-2"});
     assert!(names.as_object().unwrap().iter().all(|(key, name)| calm["endpoints"][1][key] == *name), "{calm}");
 
@@ -65,17 +67,22 @@ fn a_sound_service_gets_a_calm_answer_and_no_payload(lab: &Lab<'_>) {
     let found = outcomes(&probed);
     assert!(found.len() == 10 && found.iter().all(|it| it.ends_with(" answered")), "{found:?}");
     assert!(probed["notes"].to_string().contains("198.51.100.129:80 was not probed"), "{}", probed["notes"]);
-    let probed = verdict(lab, "lab/web:80 --probe --from 10.244.1.9", "OutsideSourceRanges", &["10.244.1.9"]);
+    let probed = verdict(
+        lab,
+        "lab/web:80 --probe --from 10.244.1.9",
+        "None",
+        &["works from 10.244.1.9", "must dial the cluster IP"],
+    );
     assert_eq!(probed["probe"]["from"], "10.244.1.9");
     assert!(outcomes(&probed).iter().all(|it| it.ends_with(" answered")), "{probed}");
     assert_eq!(nftables_generation(&lab.node1), before);
 
-    let probed = verdict(lab, "lab/dns --probe", "None", &["silence cannot prove"]);
+    let probed = verdict(lab, "lab/dns --probe", "None", &["silence over UDP cannot prove"]);
     assert!(items(&probed["probe"]["attempts"]).iter().all(|it| it["passedThisNode"] == true), "{probed}");
     assert_eq!(lab.node1.sh("nft list table inet spy").matches("packets 0 ").count(), 3);
     let text = fairlead(lab, &["explain", "lab/web"]).1;
     assert!(
-        text.starts_with("Nothing on this node") && text.contains("10.244.2.21     b    node2  zone-2  ready"),
+        text.starts_with("lab/web:main looks sound") && text.contains("10.244.2.21     b    node2  zone-2  ready"),
         "{text}"
     );
 }
@@ -129,13 +136,13 @@ fn a_backend_that_fails_is_named(lab: &Lab<'_>) {
     lab.b2.nft(SWALLOW);
     let probed = verdict(lab, "lab/web --probe", "BackendSilent", &["go to b2 (10.244.2.22) on node2, where"]);
     let wanted = ["10.244.1.11:8080 answered", "10.244.2.21:8080 answered", "10.244.2.22:8080 silent"];
-    assert_eq!(outcomes(&probed)[2..5], wanted);
+    assert_eq!(outcomes(&probed)[..3], wanted);
     assert_eq!(items(&probed["faults"]).len(), 1, "{}", probed["faults"]);
 
     lab.b2.nft("delete table inet hole");
     lab.node2.ip("route add unreachable 10.244.2.22");
     let probed = verdict(lab, "10.97.0.1:80 --probe", "BackendUnreachable", &["b2 (10.244.2.22) on node2"]);
-    assert_eq!(outcomes(&probed)[3], "10.244.2.22:8080 unroutable");
+    assert_eq!(outcomes(&probed)[2], "10.244.2.22:8080 unroutable");
 }
 
 fn a_backend_that_leaves_during_the_probe_does_not_count(lab: &Lab<'_>) {
@@ -177,6 +184,8 @@ fn what_the_node_lacks_is_found_without_a_packet(lab: &Lab<'_>) {
             firewall,
             &["handle 2 of chain early in table inet guard (nftables: comment \"no\")"],
         ),
+        ("iptables-nft -A FORWARD -i cni0 -j DROP", "iptables-nft -F", firewall, &["from pods to", "-i cni0"]),
+        ("iptables-nft -A FORWARD -s 10.244.1.0/24 -j DROP", "iptables-nft -F", firewall, &["from pods to"]),
         // It stops only some clients.
         ("iptables-nft -A FORWARD -s 10.244.1.12 -j DROP", "iptables-nft -F", "None", &[]),
         (
@@ -199,7 +208,7 @@ fn what_the_node_lacks_is_found_without_a_packet(lab: &Lab<'_>) {
         lab.node1.sh(cure);
     }
     lab.node1.sh("iptables-nft -A FORWARD -s 10.244.1.12 -j DROP");
-    verdict(lab, "lab/web --from 10.244.1.12", firewall, &["the client's connections"]);
+    verdict(lab, "lab/web --from 10.244.1.12", firewall, &["connections from the client"]);
     verdict(lab, "lab/web --from 10.244.1.9", "None", &[]);
 
     let [limit, _] = stand_in_for_limits(lab);
@@ -219,7 +228,7 @@ fn a_bridge_without_netfilter_is_a_fault_only_where_it_hurts(lab: &Lab<'_>) {
         if is_spared { ("None", &[][..]) } else { ("BridgeNetfilterOff", &["cni0", "bridge-nf-call-iptables=1"][..]) };
     verdict(lab, "lab/near", cause, words);
     let probed = verdict(lab, "lab/near --probe --from 10.244.1.9", cause, words);
-    assert_eq!(outcomes(&probed)[0] == "10.97.0.1:80 answered", is_spared, "{probed}");
+    assert_eq!(outcomes(&probed)[1] == "10.97.0.1:80 answered", is_spared, "{probed}");
     verdict(lab, "lab/far", "None", &[]);
     verdict(lab, "lab/near --from 192.0.2.100", "None", &[]);
 
@@ -317,9 +326,38 @@ fn a_pod_is_found_by_its_name_and_missing_privilege_is_told(lab: &Lab<'_>) {
     let mut command = lab.node1.command("setpriv");
     command.args(["--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]).arg(program("fairlead"));
     let (status, text) = finish(command.args(["explain", "lab/web", "--probe", "--from", "a"]));
-    assert!(status == 0 && text.contains("RESULT from this node") && text.contains("probeFromPods=true"), "{text}");
+    assert!(status == 0 && text.contains("stood in for the client") && text.contains("probeFromPods=true"), "{text}");
     let probed = verdict(lab, "lab/web --probe --from 10.244.2.22", "None", &[]);
     assert!(probed["notes"].to_string().contains("no pod of this node"), "{}", probed["notes"]);
+}
+
+fn a_node_without_backends_is_judged_for_its_pods(lab: &Lab<'_>) {
+    lab.apply(lab.service("web", Tcp).in_families(&[V4]).with_node_port().to(&[&lab.b]));
+    let _proxy = lab.start(&[]);
+    lab.node1.sh("iptables-nft -A FORWARD -i eth0 -j DROP");
+    let notes = verdict(lab, "lab/web", "None", &[])["notes"].to_string();
+    assert!(notes.contains("arrive by eth0 are dropped: rule 1"), "{notes}");
+    // As Docker leaves it.
+    lab.node1.sh("iptables-nft -F; iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT");
+    verdict(lab, "lab/web --probe", "Firewall", &["from pods to", "the policy of chain FORWARD"]);
+}
+
+fn a_large_service_is_sampled_and_says_so(lab: &Lab<'_>) {
+    let ranges = ["10.244.2.128/25", "fd00:244:2::80/121"];
+    ranges.iter().for_each(|range| lab.node2.ip(&format!("route add local {range} dev lo")));
+    let address =
+        |family: Family, last: u8| ip(&family.pick(format!("10.244.2.{last}"), format!("fd00:244:2::{last:x}")));
+    let endpoints =
+        (128..255).map(|last| Endpoint { addresses: PerFamily::from_fn(|it| address(it, last)), fields: json!({}) });
+    let wide = lab.service("wide", Tcp).to_endpoints(endpoints);
+    lab.apply(wide.with(
+        json!({"ports": [{"name": "a", "port": 80, "protocol": "TCP"}, {"name": "b", "port": 80, "protocol": "UDP"}]}),
+    ));
+    let _proxy = lab.start(&[]);
+    let probed = verdict(lab, "lab/wide --probe", "BackendRefuses", &[]);
+    let families =
+        ["10.244.2.", "[fd00:244:"].map(|start| outcomes(&probed).iter().filter(|it| it.starts_with(start)).count());
+    assert_eq!((families, &probed["probe"]["untried"]), ([128; 2], &json!(4 * 127 - 256)));
 }
 
 fn an_agent_that_has_lost_the_api_server_says_so(lab: &Lab<'_>) {

@@ -10,16 +10,19 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Pod;
 use reports::explain::{Explanation, Role};
+use reports::table::spread;
 use reports::target::Target;
 
 use self::objects::Objects;
 pub use self::summary::Summary;
 use crate::Error;
-use crate::agents::{Agents, Answer, Reply};
+use crate::agents::{Agents, Answer, Reply, some_answer};
 use crate::cli::is_name;
 
 /// Of the nodes whose backends fail, when they were not among those to ask.
 const MAX_WITNESSES: usize = 8;
+/// Unless the nodes are chosen. Thousands of them would be a load test of each backend.
+const MAX_PROBING_NODES: usize = 32;
 
 type Replies = [Reply<Explanation>];
 
@@ -37,33 +40,46 @@ pub async fn run(agents: &Agents, target: &Target, from: Option<&str>, probes: b
         return Err(Error::Usage(format!("the pod runs on {}, which --node or -l leaves out", home[0])));
     }
     let (text, from) = (target.to_string(), client.map(|it| format!("--from={it}")));
-    let plain = Vec::from_iter(["explain", &text].into_iter().chain(probes.then_some("--probe")));
-    let command = Vec::from_iter(plain.iter().copied().chain(from.as_deref()));
-    let mut replies = agents.ask::<Explanation>(if home.is_empty() { &agents.chosen } else { &home }, &command).await?;
+    let command = |probes: bool| Vec::from_iter(["explain", &text].into_iter().chain(probes.then_some("--probe")));
+    let (nodes, mut notes) = (if home.is_empty() { &agents.chosen } else { &home }, Vec::new());
+    let probing = BTreeSet::from_iter(
+        spread(nodes, if agents.is_narrowed { usize::MAX } else { MAX_PROBING_NODES }).map(String::as_str),
+    );
+    if probes && probing.len() < nodes.len() {
+        notes.push(format!(
+            "Every node was checked, and {MAX_PROBING_NODES} made the probe; choose those with --node or -l."
+        ));
+    }
+    let ask = async |node| {
+        let own = Vec::from_iter(command(probes && probing.contains(node)).into_iter().chain(from.as_deref()));
+        agents.ask_one::<Explanation>(node, &own).await
+    };
+    let mut replies = some_answer(agents.on_each(nodes, ask).await)?;
     for reply in &mut replies {
         if let Answer::Report(explanation) = &mut reply.answer {
             // An agent of an earlier release gives no verdict.
             explanation.conclude();
+            // The agent was given only the pod's addresses.
+            let probe = explanation.probe.as_mut().filter(|it| it.from != "this node");
+            if let Some((probe, name)) = probe.zip(pod.as_ref().and_then(|it| it.metadata.name.as_ref())) {
+                probe.from = format!("the pod {name}");
+            }
         }
     }
 
     let attempts = reports(&replies).flat_map(|(_, it)| &it.probe).flat_map(|it| &it.attempts);
     let hosts =
         attempts.filter(|it| it.role == Role::Backend && it.has_failed()).filter_map(|it| it.names.node.clone());
-    let unasked = BTreeSet::from_iter(hosts.filter(|node| replies.iter().all(|reply| reply.node != *node)));
+    let unasked = BTreeSet::from_iter(hosts.filter(|node| !probing.contains(&**node)));
     let witnesses =
-        agents.ask(&Vec::from_iter(unasked.into_iter().take(MAX_WITNESSES)), &plain).await.unwrap_or_default();
+        agents.ask(&Vec::from_iter(unasked.into_iter().take(MAX_WITNESSES)), &command(true)).await.unwrap_or_default();
 
-    let mut notes = Vec::new();
     let objects = Objects::read(&agents.kubectl, target, &replies, &mut notes).await;
     if let Some(objects) = &objects {
-        staleness::mark(
-            agents,
-            objects,
-            from.is_none() && matches!(target, Target::Service { port: None, .. }),
-            &mut replies,
-        )
-        .await;
+        let is_whole = from.is_none() && matches!(target, Target::Service { port: None, .. });
+        if let Err(error) = staleness::mark(agents, objects, is_whole, &mut replies).await {
+            notes.push(format!("The agents were not compared with the API server, so one may be stale: {error}"));
+        }
     }
     paths::sharpen(&mut replies, &witnesses, objects.as_ref());
     let faults = objects.as_ref().map(|it| it.faults(target, &replies)).unwrap_or_default();

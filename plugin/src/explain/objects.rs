@@ -138,18 +138,16 @@ impl Objects {
         let Some(pod) = self.pods.iter().flatten().find(|it| it.metadata.name.as_deref() == Some(pod)) else {
             return Vec::new();
         };
-        let isolates = |policy: &&NetworkPolicy| {
-            policy.spec.as_ref().is_some_and(|spec| {
-                let rules = spec.ingress.as_deref().unwrap_or_default();
-                let admits_all = rules.iter().any(|it| {
-                    it.from.as_ref().is_none_or(Vec::is_empty) && it.ports.as_ref().is_none_or(Vec::is_empty)
-                });
-                let is_for_ingress =
-                    spec.policy_types.as_ref().is_none_or(|types| types.iter().any(|it| it == "Ingress"));
-                is_for_ingress && !admits_all && spec.pod_selector.iter().all(|it| selects(it, pod))
-            })
-        };
-        self.policies.iter().filter(isolates).filter_map(|it| it.metadata.name.as_deref()).collect()
+        let specs = self.policies.iter().filter_map(|it| Some((it.metadata.name.as_deref()?, it.spec.as_ref()?)));
+        let for_ingress =
+            specs.filter(|(_, it)| it.policy_types.as_ref().is_none_or(|all| all.iter().any(|it| it == "Ingress")));
+        let applying =
+            Vec::from_iter(for_ingress.filter(|(_, spec)| spec.pod_selector.iter().all(|it| selects(it, pod))));
+        // Policies add up, so one open rule opens the pod.
+        let mut rules = applying.iter().flat_map(|(_, spec)| spec.ingress.iter().flatten());
+        let is_open =
+            rules.any(|it| it.from.as_ref().is_none_or(Vec::is_empty) && it.ports.as_ref().is_none_or(Vec::is_empty));
+        applying.into_iter().filter(|_| !is_open).map(|(name, _)| name).collect()
     }
 
     /// As `8080/TCP (http)`.

@@ -11,6 +11,7 @@ use reports::table::some_of;
 
 use super::objects::Objects;
 use super::{Replies, reports};
+use crate::Error;
 use crate::agents::{Agents, Answer};
 
 /// For a change that is merely on its way.
@@ -26,9 +27,9 @@ enum Fact {
 type Facts = BTreeSet<Fact>;
 
 /// Gives each such agent's explanation a fault. `is_whole` is whether the agents were asked for all of the Service.
-pub async fn mark(agents: &Agents, objects: &Objects, is_whole: bool, replies: &mut Replies) {
+pub async fn mark(agents: &Agents, objects: &Objects, is_whole: bool, replies: &mut Replies) -> Result<(), Error> {
     let service = format!("{}/{}", objects.namespace, objects.name);
-    let Some(first) = of_api(agents, objects).await else { return };
+    let first = of_api(agents, objects).await?;
     // An answer for one port or family lacks the other frontends, so it is doubted only for what it has.
     let is_doubted = |explanation: &Explanation| {
         let known = of_agent(explanation, &service);
@@ -39,29 +40,31 @@ pub async fn mark(agents: &Agents, objects: &Objects, is_whole: bool, replies: &
     let doubted = reports(replies).filter(|(_, it)| is_doubted(it));
     let nodes = Vec::from_iter(doubted.map(|(node, _)| node.to_owned()));
     if nodes.is_empty() {
-        return;
+        return Ok(());
     }
     tokio::time::sleep(GRACE).await;
-    let again = agents.ask::<Explanation>(&nodes, &["explain", &service]).await.unwrap_or_default();
-    let Some(last) = of_api(agents, objects).await else { return };
+    let again = agents.ask::<Explanation>(&nodes, &["explain", &service]).await?;
+    let last = of_api(agents, objects).await?;
     for (node, explanation) in reports(&again).filter(|(_, it)| is_comparable(it)) {
         // The API server has said so from before the grace until after the agent's answer.
         let known = of_agent(explanation, &service);
-        let missing = first.intersection(&last).filter(|it| !known.contains(it)).map(|it| format!("lacks {it}"));
-        let surplus = known.iter().filter(|it| !first.contains(it) && !last.contains(it));
         let before = reports(replies).find(|it| it.0 == node).map(|it| of_agent(it.1, &service)).unwrap_or_default();
-        let surplus = surplus.filter(|it| before.contains(it)).map(|it| format!("still has {it}"));
-        let differences = Vec::from_iter(missing.chain(surplus));
+        let missing = Vec::from_iter(first.intersection(&last).filter(|it| !known.contains(it)));
+        let surplus =
+            Vec::from_iter(known.intersection(&before).filter(|it| !first.contains(it) && !last.contains(it)));
+        let lists = [("lacks", missing), ("still has", surplus)].into_iter().filter(|(_, facts)| !facts.is_empty());
+        let differences = Vec::from_iter(lists.map(|(verb, facts)| format!("{verb} {}", some_of(facts))));
         let own = replies.iter_mut().find(|reply| reply.node == node).map(|reply| &mut reply.answer);
         if let Some(Answer::Report(own)) = own.filter(|_| !differences.is_empty()) {
             own.faults.insert(0, Verdict::new(
                 Cause::StaleAgent,
-                format!("The agent on this node does not follow the API server, so its rules for {service} are stale: it {}", some_of(differences)),
+                format!("The agent on this node does not follow the API server, so its rules for {service} are stale: it {}", differences.join(", and ")),
                 "Read the agent's log, and check the way from the node to the API server",
             ));
             own.conclude();
         }
     }
+    Ok(())
 }
 
 impl std::fmt::Display for Fact {
@@ -87,16 +90,15 @@ fn of_agent(explanation: &Explanation, service: &str) -> Facts {
         .collect()
 }
 
-async fn of_api(agents: &Agents, Objects { namespace, name, .. }: &Objects) -> Option<Facts> {
+async fn of_api(agents: &Agents, Objects { namespace, name, .. }: &Objects) -> Result<Facts, Error> {
     let flags = ["--namespace", namespace, &format!("--selector=kubernetes.io/service-name={name}")];
     let (service, slices) = tokio::try_join!(
         agents.kubectl.get::<Service>("service", namespace, name),
         agents.kubectl.list::<EndpointSlice>("endpointslices", &flags)
-    )
-    .ok()?;
+    )?;
     let now = Objects::of_service(service);
     let (Some(spec), mut facts) = (now.spec().filter(|_| now.why_not_proxied().is_none()), Facts::new()) else {
-        return Some(Facts::new());
+        return Ok(Facts::new());
     };
     for address in spec.cluster_ips.iter().flatten().filter_map(|it| it.parse().ok()) {
         facts.extend(spec.ports.iter().flatten().map(|it| Fact::ClusterIp(address, it.port as u16)));
@@ -107,5 +109,5 @@ async fn of_api(agents: &Agents, Objects { namespace, name, .. }: &Objects) -> O
             facts.extend(slice.ports.iter().flatten().filter_map(|it| Some(Fact::Ready(address, it.port? as u16))));
         }
     }
-    Some(facts)
+    Ok(facts)
 }

@@ -8,6 +8,7 @@ use reports::{Report, table};
 use serde::Serialize;
 
 use super::objects::Fault;
+use super::paths::OF_PASSAGE;
 use super::reports;
 use crate::agents::{Absent, Reply};
 use crate::fold::{fold, name_nodes};
@@ -16,8 +17,6 @@ use crate::fold::{fold, name_nodes};
 const MAX_FAULTS_SHOWN: usize = 6;
 /// What the objects say in better words, once they have been read.
 const OF_OBJECTS: [Cause; 4] = [Cause::NoSuchService, Cause::NoEndpoints, Cause::NoSuchPortName, Cause::PodsNotReady];
-/// What a node can do to the others' connections too.
-const OF_PASSAGE: [Cause; 3] = [Cause::ConntrackFull, Cause::ForwardingOff, Cause::Firewall];
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -42,16 +41,19 @@ struct Located {
 fn locate<'a>(verdicts: impl Iterator<Item = (&'a str, &'a Verdict)>, all: &[&str]) -> Vec<Located> {
     let groups = fold(verdicts.map(|(node, verdict)| (node, verdict.summary.clone(), verdict)));
     let located = groups.into_iter().map(|group| {
-        let names = name_nodes(&group.nodes, all);
-        let names = if group.nodes.len() > 1 {
-            format!("each of {}", names.replacen("all ", "the ", usize::from(group.nodes.len() == all.len())))
-        } else {
-            names
+        let listed = name_nodes(&group.nodes, all);
+        let (names, capital) = match listed.strip_prefix("all ") {
+            _ if group.nodes.len() == 1 => (listed.clone(), listed.clone()),
+            Some(rest) if rest.starts_with("nodes but") => {
+                let rest = rest.replacen("nodes", "node", 1);
+                (format!("every {rest}"), format!("Every {rest}"))
+            }
+            Some(rest) => (format!("each of the {rest}"), format!("Each of the {rest}")),
+            None => (format!("each of {listed}"), format!("Each of {listed}")),
         };
-        let capital = names.replacen("each", "Each", usize::from(group.nodes.len() > 1));
         let mut summary = group.text.replace("This node", &capital).replace("this node", &names);
         if summary == group.text && group.nodes.len() < all.len() {
-            summary = format!("{}, as seen from {names}.", summary.trim_end_matches('.'));
+            summary = format!("{} (seen from {listed}).", summary.trim_end_matches('.'));
         }
         Located { verdict: Verdict { summary, ..group.item.clone() }, nodes: group.nodes }
     });
@@ -81,7 +83,12 @@ impl Summary {
         faults.splice(..0, of_objects.into_iter().map(|(verdict, nodes)| Located { verdict, nodes }));
         let silent = Vec::from_iter(nodes.iter().filter(|it| it.has_failed()).map(|it| it.node.clone()));
         if !silent.is_empty() {
-            let summary = format!("Nothing is known of {}, where no agent answers", table::some_of(&silent));
+            let start = if faults.is_empty() {
+                format!("No fault was found on {}, but nothing", table::counted(all.len(), "node"))
+            } else {
+                "Nothing".into()
+            };
+            let summary = format!("{start} is known of {}, where no agent answers", table::some_of(&silent));
             let verdict = Verdict::new(
                 Cause::NoAnswer,
                 summary,
@@ -125,7 +132,7 @@ impl Summary {
                         Action::Forward => format!("to {}", table::list(&way.backends)),
                         _ => format!("{} ({})", way.fate(), way.cause),
                     };
-                    let fate = if finding.kernel.agrees { fate } else { format!("{fate}, but the kernel DIFFERS") };
+                    let fate = if !finding.kernel.differs() { fate } else { format!("{fate}, but the kernel DIFFERS") };
                     let cells =
                         [finding.entry.kind.clone(), finding.entry.place.to_string(), way.from.join(", "), fate];
                     (node, cells.join("\t"), cells)
@@ -152,22 +159,21 @@ impl Summary {
     }
 }
 
-/// The nodes may have different backends, so their sentences are not folded.
+/// The nodes may have different backends, and then no one sentence of theirs holds for all.
 fn calm(nodes: &[Reply<Explanation>], all: &[&str]) -> Located {
-    let mut groups = locate(reports(nodes).map(|(node, it)| (node, &it.verdict)), all);
-    let names = Vec::from_iter(all.iter().map(ToString::to_string));
-    let mut first = groups.swap_remove(0);
-    let explanations = || reports(nodes).map(|(_, it)| it);
-    let drops = |it: &&Explanation| it.frontends.iter().flat_map(|it| &it.ways).any(|way| way.action == Action::Drop);
+    let has_probed = reports(nodes).any(|(_, it)| it.probe.is_some());
+    let telling = reports(nodes).filter(|(_, it)| it.probe.is_some() == has_probed);
+    let mut groups = locate(telling.map(|(node, it)| (node, &it.verdict)), all);
+    let (mut first, names) = (groups.swap_remove(0), Vec::from_iter(all.iter().map(ToString::to_string)));
     if !groups.is_empty() {
-        let subject = explanations().find_map(Explanation::subject).unwrap_or_default();
-        first.verdict.summary = format!("No fault of {subject} was found on {}.", name_nodes(&names, &[]));
+        let subject = reports(nodes).find_map(|(_, it)| it.subject()).unwrap_or_default();
+        first.verdict.summary = format!("No fault of {subject} was found on {}.", table::counted(all.len(), "node"));
     }
-    if explanations().any(|it| drops(&it)) {
-        let dropping = reports(nodes).filter(|(_, it)| drops(it)).map(|(node, _)| node);
+    let closed = Vec::from_iter(reports(nodes).filter(|(_, it)| it.turns_outsiders_away()).map(|(node, _)| node));
+    if !closed.is_empty() {
         first.verdict.advice = format!(
             "Clients from outside must not use {}, as externalTrafficPolicy is Local and no endpoint is there.",
-            table::some_of(dropping)
+            table::some_of(closed)
         );
     }
     Located { nodes: names, ..first }

@@ -49,8 +49,9 @@ impl History {
         let is_routine = matches!(kind, Kind::Frontend | Kind::Endpoint | Kind::Flows);
         let Ring { records, forgotten_until } = &mut self.0.lock()[usize::from(is_routine)];
         // The families take turns at failing.
+        let may_alternate = kind == Kind::FailedWrite && records.back().is_some_and(|it| it.kind == kind);
         let repeats = |it: &&mut Record| (it.kind, it.service.as_ref(), &*it.message) == (kind, service, message);
-        if let Some(same) = records.iter_mut().rev().take(if is_routine { 1 } else { 2 }).find(repeats) {
+        if let Some(same) = records.iter_mut().rev().take(1 + usize::from(may_alternate)).find(repeats) {
             (same.times[1], same.count) = (now, same.count.saturating_add(1));
             return;
         }
@@ -98,6 +99,14 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_fault_that_returns_is_the_last_word() {
+        let history = History::default();
+        let kinds = [Kind::FailedWrite, Kind::Recovery, Kind::FailedWrite];
+        kinds.into_iter().for_each(|kind| history.record(kind, None, "IPv4"));
+        assert_eq!(Vec::from_iter(history.report(None).entries.iter().map(|it| it.kind)), kinds);
+    }
 
     #[test]
     fn churn_pushes_out_only_churn_and_a_repeat_takes_no_room() {

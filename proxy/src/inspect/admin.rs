@@ -14,7 +14,7 @@ use crate::node::lock::{self, WriterLock};
 use crate::view::View;
 
 const MAX_REQUEST_LEN: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const ROOT_ONLY: &str = "the agent answers only root; use sudo, or kubectl exec";
 

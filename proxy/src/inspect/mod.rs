@@ -44,6 +44,9 @@ pub enum Request {
         from: Option<IpAddr>,
         /// The same client in the other family.
         also_from: Option<IpAddr>,
+        /// Leaves the kernel unread.
+        #[serde(default)]
+        plan_only: bool,
     },
     Pod {
         namespace: String,
@@ -180,9 +183,10 @@ pub async fn answer(request: Request, view: &Arc<View>) -> Result<Value, String>
         Request::Services { selection } => {
             serde_json::to_value(view.ask(|view| services::gather(view, selection)).await?)
         }
-        Request::Explain { target, from, also_from } => serde_json::to_value(
-            explain::plan::gather(view, target, from.into_iter().chain(also_from).collect()).await?,
-        ),
+        Request::Explain { target, from, also_from, plan_only } => {
+            let from = from.into_iter().chain(also_from).collect();
+            serde_json::to_value(explain::plan::gather(view, target, from, plan_only).await?)
+        }
         Request::Pod { namespace, name } => {
             serde_json::to_value(view.ask(move |view| explain::client::in_slices(view, &namespace, &name)).await?)
         }

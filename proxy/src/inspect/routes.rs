@@ -34,6 +34,11 @@ pub enum NoWay {
     Unknown,
 }
 
+/// An address for documentation, which no rule or route should single out.
+pub fn stranger(family: Family) -> IpAddr {
+    family.pick([203, 0, 113, 113].into(), [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 0x113].into())
+}
+
 impl Bridge {
     pub fn calls_netfilter(self, family: Family) -> bool {
         // Without the module there is no such setting, and the bridge's own option does nothing.
@@ -70,10 +75,9 @@ impl Router {
         self.way_of(self.route(address, RouteFlags::empty()).await?).await.ok_or(NoWay::Unknown)
     }
 
-    /// The gateway, if no route but the default one covers the address.
-    pub async fn default_gateway_for(&self, address: IpAddr) -> Option<IpAddr> {
-        let entry = self.route(address, RouteFlags::FibMatch).await.ok()?;
-        self.way_to(address).await?.gateway.filter(|_| entry.header.destination_prefix_length == 0)
+    /// Whether no route but the default one covers the address.
+    pub async fn is_by_default(&self, address: IpAddr) -> bool {
+        self.route(address, RouteFlags::FibMatch).await.is_ok_and(|it| it.header.destination_prefix_length == 0)
     }
 
     async fn route(&self, address: IpAddr, flags: RouteFlags) -> Result<RouteMessage, NoWay> {

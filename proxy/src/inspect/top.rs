@@ -91,7 +91,11 @@ pub fn gather(view: &View, selection: Option<String>) -> Result<Top, String> {
     std::thread::sleep(INTERVAL.saturating_sub(started.elapsed()));
 
     let (seconds, mut rows) = (started.elapsed().as_secs_f64(), BTreeMap::<usize, BTreeMap<SocketAddr, Counts>>::new());
-    let mut count = |port, backend, counts| *rows.entry(port).or_default().entry(backend).or_default() += counts;
+    let mut count = |port, backend, counts: Counts| {
+        if !counts.is_idle() {
+            *rows.entry(port).or_default().entry(backend).or_default() += counts;
+        }
+    };
     read(&mut |port, flow| {
         let earlier = before.binary_search_by_key(&flow.id, |it| it.0).ok().map(|at| before[at].1);
         let rate =

@@ -131,7 +131,7 @@ impl Progress {
         }
         if self.state.failure.take().is_some() && before.last_sync.is_some() {
             info!(%family, "the rules are up to date again");
-            self.history.record(Kind::FailedWrite, None, &format!("the {family} rules are up to date again"));
+            self.history.record(Kind::Recovery, None, &format!("the {family} rules are up to date again"));
         }
         self.state.waiting_since = waiting_since;
         if self.state != before {

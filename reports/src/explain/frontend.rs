@@ -82,8 +82,17 @@ pub struct Flow {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Kernel {
     pub agrees: bool,
+    /// Whether it was not read, or changes were on their way. It then neither agrees nor differs.
+    #[serde(default)]
+    pub undecided: bool,
     /// `None` if the frontend is not there.
     pub backends: Option<Vec<SocketAddr>>,
+}
+
+impl Kernel {
+    pub fn differs(&self) -> bool {
+        !self.agrees && !self.undecided
+    }
 }
 
 impl Finding {
@@ -112,6 +121,7 @@ impl fmt::Display for Finding {
         }
         match &self.kernel {
             Kernel { agrees: true, .. } => writeln!(f, "  kernel: agrees"),
+            Kernel { undecided: true, .. } => writeln!(f, "  kernel: not compared"),
             Kernel { backends: Some(backends), .. } => {
                 writeln!(f, "  kernel: DIFFERS; its rules lead to {}", table::list(backends))
             }

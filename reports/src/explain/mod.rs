@@ -85,8 +85,22 @@ impl Explanation {
     pub fn name_backends(&self, backends: impl IntoIterator<Item = SocketAddr>) -> String {
         let mut seen = HashSet::new();
         let named = backends.into_iter().map(|backend| (backend.ip(), self.names_of(backend)));
-        let distinct = named.filter(|(address, names)| seen.insert(names.pod.clone().unwrap_or(address.to_string())));
-        table::some_of(distinct.map(|(address, names)| names.title(address)))
+        let distinct = Vec::from_iter(
+            named.filter(|(address, names)| seen.insert(names.pod.clone().unwrap_or(address.to_string()))),
+        );
+        match distinct.first().and_then(|(_, names)| names.node.clone()) {
+            Some(node) if distinct.iter().all(|(_, names)| names.node.as_ref() == Some(&node)) => {
+                let titles = distinct.into_iter().map(|(address, names)| Names { node: None, ..names }.title(address));
+                format!("{} on {node}", table::some_of(titles))
+            }
+            _ => table::some_of(distinct.iter().map(|(address, names)| names.title(address))),
+        }
+    }
+
+    /// Under `externalTrafficPolicy: Local`, while it serves others.
+    pub fn turns_outsiders_away(&self) -> bool {
+        let has = |finding: &Finding, action| finding.ways.iter().any(|way| way.action == action);
+        self.frontends.iter().any(|it| has(it, Action::Drop) && has(it, Action::Forward))
     }
 
     /// The Service's name, or its port's if that is the only one.

@@ -1,7 +1,7 @@
 //! What came of real connections to a Service.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use model::Protocol;
 use serde::{Deserialize, Serialize};
@@ -13,9 +13,14 @@ use crate::table;
 const MAX_GOOD_SHOWN: usize = 24;
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Probe {
     /// `this node`, or a pod.
     pub from: String,
+    /// Whether the node dialled in place of the client that was named.
+    pub stands_in: bool,
+    /// How many addresses were left out, for a limit or for want of a socket.
+    pub untried: usize,
     pub attempts: Vec<Attempt>,
 }
 
@@ -37,15 +42,16 @@ pub struct Attempt {
     pub dropped_by: Option<String>,
     /// Whether the packets were seen to leave this node, or to reach its own sockets.
     pub passed_this_node: bool,
-    /// The gateway of the default route, if no other route covers the address.
-    pub default_gateway: Option<String>,
+    /// Of the node's route to a backend.
+    pub gateway: Option<IpAddr>,
+    pub by_default_route: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {
-    Frontend,
     Backend,
+    Frontend,
 }
 
 /// From the best to the worst.

@@ -74,6 +74,11 @@ impl std::ops::AddAssign for Counts {
 }
 
 impl Counts {
+    /// As for a connection that was closed a while ago.
+    pub fn is_idle(&self) -> bool {
+        self.open + self.unanswered == 0 && self.rank(Order::Bytes).0 == [0; 2]
+    }
+
     fn rank(&self, order: Order) -> Reverse<[u64; 2]> {
         let first = match order {
             Order::Open => self.open,

@@ -1,16 +1,12 @@
 //! The packets that stand for this node's Service traffic, with the interfaces by which they come and go.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use model::{Family, Protocol};
 
 use super::traffic::{Connection, Origin, Traffic};
-use crate::inspect::routes::{Router, Way};
+use crate::inspect::routes::{self, Router, Way};
 use crate::inspect::rules::{Hook, Packet};
-
-/// Addresses for documentation, which no rule or route should single out.
-const STRANGERS: (Ipv4Addr, Ipv6Addr) =
-    (Ipv4Addr::new(203, 0, 113, 113), Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 0x113));
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -48,7 +44,7 @@ impl Journey {
 impl Journeys {
     pub async fn new(traffic: &Traffic, family: Family) -> Self {
         let (router, pods) = (Router::open(), traffic.pod_range(family));
-        let stranger: IpAddr = family.pick(STRANGERS.0.into(), STRANGERS.1.into());
+        let stranger = routes::stranger(family);
         let uplink = router.way_to(stranger).await;
         let mut routed: Vec<(&Connection, Option<Way>)> = Vec::new();
         for connection in traffic.connections.iter().filter(|it| family.holds(it.destination.ip())) {

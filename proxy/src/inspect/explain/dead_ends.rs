@@ -73,7 +73,10 @@ pub fn of_frontend(frontend: &Frontend, finding: &Finding, client: Option<&Clien
             format!(
                 "This node drops connections to {service}, as its {policy} is Local and no endpoint is ready there"
             ),
-            format!("Run one of its pods on the node, or set {policy} to Cluster; ready are {}", pods(&|it| it.ready)),
+            format!(
+                "Run one of its pods on the node, or set {policy} to Cluster (ready now: {})",
+                pods(&|it| it.ready)
+            ),
         );
     }
     match &way.excluded[..] {

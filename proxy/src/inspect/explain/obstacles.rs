@@ -7,10 +7,10 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use model::{Class, Family};
 use reports::explain::{Action, Cause, Explanation, Finding, Shortcut, Verdict};
-use reports::table::some_of;
+use reports::table::{some_of, spread};
 
 use super::Settings;
-use crate::inspect::routes::{NoWay, Router, Way};
+use crate::inspect::routes::{NoWay, Router, Way, stranger};
 use crate::inspect::rules::{DNAT_PRIORITY, Hook, Packet, Rules, Walk};
 use crate::node;
 
@@ -36,51 +36,109 @@ enum Obstacle {
     NoRoute(&'static str),
     ForwardingOff(Family),
     Bridge(String, Family),
-    Firewall(&'static str, String),
+    Firewall(String),
+}
+
+/// Whom an obstacle stops, and on the way to which backends.
+#[derive(Default)]
+struct Victims {
+    clients: BTreeSet<&'static str>,
+    backends: BTreeSet<SocketAddr>,
+}
+
+type Routes = HashMap<IpAddr, Result<Way, NoWay>>;
+
+async fn look_up(addresses: impl Iterator<Item = IpAddr>) -> Routes {
+    let (router, mut routes, mut has_pods) = (Router::open(), Routes::new(), HashMap::new());
+    for address in BTreeSet::from_iter(addresses) {
+        let mut route = router.look_up(address).await;
+        // An uplink may be a bridge too.
+        if let (Ok(way @ Way { bridge: Some(_), .. }), Some(handle)) = (&mut route, &router.0) {
+            let index = way.interface.index;
+            if let Entry::Vacant(place) = has_pods.entry(index) {
+                place.insert(node::bridges::has_pods(handle, Some(index)).await == Some(true));
+            }
+            way.bridge = way.bridge.filter(|_| has_pods[&index]);
+        }
+        routes.insert(address, route);
+    }
+    routes
+}
+
+impl Settings {
+    fn pod_ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.pod_ranges.iter().filter_map(|it| it.parse().ok())
+    }
+
+    /// The source and the way in of some pods of this node. An obstacle counts only if it stops them all.
+    fn local_pods<'a>(&self, routes: &'a Routes, backend: IpAddr) -> Vec<(Option<IpNet>, Option<&'a Way>)> {
+        let way = |address: &IpAddr| routes.get(address)?.as_ref().ok().filter(|way| way.is_attached && !way.is_local);
+        let ranges = || self.pod_ranges().filter(|it| it.addr().is_ipv4() == backend.is_ipv4());
+        let known = self.pods.iter().filter(|it| it.is_ipv4() == backend.is_ipv4()).filter_map(|address| {
+            let own = Some(IpNet::from(*address)).filter(|_| *address != backend);
+            Some((ranges().find(|range| range.contains(address)).or(own), Some(way(address)?)))
+        });
+        // Where no pod is an endpoint, the route to the node's range may show their bridge.
+        let bridged =
+            ranges().find_map(|range| Some((Some(range), Some(way(&inside(range)).filter(|it| it.bridge.is_some())?))));
+        Some(Vec::from_iter(known))
+            .filter(|it| !it.is_empty())
+            .unwrap_or(vec![bridged.unwrap_or((ranges().last(), None))])
+    }
+}
+
+/// The first addresses of a range are often the node's own.
+fn inside(range: IpNet) -> IpAddr {
+    range.hosts().nth(5).unwrap_or(range.addr())
 }
 
 pub async fn find(explanation: &mut Explanation, settings: &Settings, clients: &[IpAddr], rules: &Rules) {
-    let router = Router::open();
-    let (mut routes, mut found) = (HashMap::new(), BTreeMap::<Obstacle, BTreeSet<SocketAddr>>::new());
-    let ways = explanation.frontends.iter().flat_map(|it| &it.ways);
-    for address in
-        ways.flat_map(|way| way.backends.iter().take(MAX_BACKENDS)).map(SocketAddr::ip).chain(clients.to_vec())
-    {
-        if let Entry::Vacant(place) = routes.entry(address) {
-            place.insert(router.look_up(address).await);
-        }
-    }
-    // An uplink may be a bridge too.
-    let mut has_pods = HashMap::new();
-    for (way, handle) in routes.values_mut().flatten().filter(|way| way.bridge.is_some()).zip(router.0.iter().cycle()) {
-        let index = way.interface.index;
-        if let Entry::Vacant(place) = has_pods.entry(index) {
-            place.insert(node::bridges::has_pods(handle, Some(index)).await == Some(true));
-        }
-        way.bridge = way.bridge.filter(|_| has_pods[&index]);
+    let ways = || explanation.frontends.iter().flat_map(|it| &it.ways);
+    let backends = ways().flat_map(|way| spread(&way.backends, MAX_BACKENDS)).map(SocketAddr::ip);
+    let others = [clients, &settings.pods, &Family::ALL.map(stranger)].concat();
+    let routes = look_up(backends.chain(others).chain(settings.pod_ranges().map(inside))).await;
+    let (mut found, mut notes) = (BTreeMap::<Obstacle, Victims>::new(), BTreeSet::new());
+    if ways().any(|way| way.backends.len() > MAX_BACKENDS) {
+        notes.insert(format!("Routes and rules were checked for {MAX_BACKENDS} of each frontend's backends."));
     }
     for finding in &explanation.frontends {
         let usual = if finding.is_internal() { Class::Pod } else { Class::Outside };
         let named = |class: &Class| finding.ways.iter().any(|way| way.from == [class.name()]);
         let class = Class::ALL.into_iter().find(named).filter(|_| !clients.is_empty()).unwrap_or(usual);
         let Some(way) = finding.way_of(class).filter(|way| way.action == Action::Forward) else { continue };
-        for &backend in way.backends.iter().take(MAX_BACKENDS) {
+        for &backend in spread(&way.backends, MAX_BACKENDS) {
             let client = clients.iter().copied().find(|it| it.is_ipv4() == backend.is_ipv4());
-            let mut pods = settings.pod_ranges.iter().filter_map(|it| it.parse::<IpNet>().ok());
-            let pods = pods.find(|it| class == Class::Pod && it.addr().is_ipv4() == backend.is_ipv4());
-            let (source, from) = (client.map(IpNet::from).or(pods), client.and_then(|it| routes[&it].as_ref().ok()));
-            let obstacle = match &routes[&backend.ip()] {
+            let (whose, origins) = match client {
+                Some(client) => ("the client", vec![(Some(client.into()), routes[&client].as_ref().ok())]),
+                None if class == Class::Pod => ("pods", settings.local_pods(&routes, backend.ip())),
+                None => ("outside", vec![(None, None)]),
+            };
+            let obstacle_for = |(source, from)| match &routes[&backend.ip()] {
                 Ok(to) => Trip { finding, class, source, from, backend, to, masquerade: way.masquerade }
                     .obstacle(rules, settings.masquerade_mark),
                 Err(NoWay::Unroutable(reason)) => Some(Obstacle::NoRoute(reason)),
                 Err(NoWay::Unknown) => None,
             };
-            obstacle.into_iter().for_each(|it| _ = found.entry(it).or_default().insert(backend));
+            let obstacles: Option<Vec<_>> = origins.into_iter().map(obstacle_for).collect();
+            if let Some(obstacle) = obstacles.into_iter().flatten().next() {
+                let victims = found.entry(obstacle).or_default();
+                victims.clients.insert(whose);
+                victims.backends.insert(backend);
+            } else if let ("outside", Ok(uplink)) = (whose, &routes[&stranger(Family::of(backend.ip()))])
+                && let Some(Obstacle::Firewall(culprit)) = obstacle_for((None, Some(uplink)))
+            {
+                // The balancer may well use another interface.
+                notes.insert(format!(
+                    "Connections from outside that arrive by {} are dropped: {culprit}.",
+                    uplink.interface.name
+                ));
+            }
         }
     }
-    let faults = Vec::from_iter(found.into_iter().map(|(obstacle, backends)| obstacle.verdict(explanation, backends)));
+    let faults = Vec::from_iter(found.into_iter().map(|(obstacle, victims)| obstacle.verdict(explanation, victims)));
     let conntrack = full_conntrack().filter(|_| !explanation.frontends.is_empty());
     faults.into_iter().chain(conntrack).for_each(|fault| explanation.add(fault));
+    explanation.notes.extend(notes);
 }
 
 fn full_conntrack() -> Option<Verdict> {
@@ -152,18 +210,12 @@ impl Trip<'_> {
             };
             Walk::new(table, base, &packet).sure_refusal().map(|(chain, rule)| table.describe(chain, rule))
         })?;
-        let whose = match self.class {
-            _ if is_from_node => "its own connections",
-            _ if self.from.is_some() => "the client's connections",
-            Class::Pod => "pods' connections",
-            _ => "connections from outside",
-        };
-        Some(Obstacle::Firewall(whose, culprit))
+        Some(Obstacle::Firewall(culprit))
     }
 }
 
 impl Obstacle {
-    fn verdict(self, explanation: &Explanation, backends: BTreeSet<SocketAddr>) -> Verdict {
+    fn verdict(self, explanation: &Explanation, Victims { clients, backends }: Victims) -> Verdict {
         let who = explanation.name_backends(backends.iter().copied());
         match self {
             Self::NoRoute(reason) => {
@@ -188,9 +240,9 @@ impl Obstacle {
                 ),
                 format!("Load br_netfilter, and set net.bridge.{}=1", node::bridges::setting(family)),
             ),
-            Self::Firewall(whose, culprit) => Verdict::new(
+            Self::Firewall(culprit) => Verdict::new(
                 Cause::Firewall,
-                format!("A firewall on this node drops {whose} to {who}: {culprit}"),
+                format!("A firewall on this node drops connections from {} to {who}: {culprit}", some_of(clients)),
                 "Change that rule, or accept the traffic before it; fairlead doctor says how for ufw and firewalld",
             ),
         }

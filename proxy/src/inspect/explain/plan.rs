@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use model::{Class, Family, Frontend, Host, Model, Name, Packet, PodMatch, Protocol, Route, ServicePort, Table};
-use reports::explain::{Action, Cause, Endpoint, Excluded, Explanation, Finding, Shortcut, Verdict, Way};
+use model::{
+    Class, Family, Frontend, Host, Model, Name, Packet, PerFamily, PodMatch, Protocol, Route, ServicePort, Table,
+};
+use reports::explain::{Action, Cause, Endpoint, Excluded, Explanation, Finding, Kernel, Shortcut, Verdict, Way};
 use reports::protocol::Named;
 use reports::services::Entry;
 use reports::target::Target;
@@ -19,6 +21,7 @@ use crate::view::View;
 /// The kernel differs from the plan while a change is on its way, so a difference must be seen twice for one plan.
 const MAX_COMPARISONS: usize = 5;
 const WRITE_TIME: Duration = Duration::from_millis(200);
+const SAMPLE_PODS: usize = 3;
 
 /// The client's address, and the interface that leads to it.
 pub(super) type Client = (IpAddr, Option<String>);
@@ -32,38 +35,23 @@ pub(super) struct Match {
 }
 
 /// `from` has at most one address of each family.
-pub async fn gather(view: &Arc<View>, target: Target, from: Vec<IpAddr>) -> Result<Answer, String> {
+pub async fn gather(view: &Arc<View>, target: Target, from: Vec<IpAddr>, plan_only: bool) -> Result<Answer, String> {
     let mut clients = Vec::new();
     for address in from.iter().map(IpAddr::to_canonical) {
         clients.push((address, addresses::interface_towards(address).await));
     }
-    let (mut suspects, mut comparisons) = (Vec::<Arc<ServicePort>>::new(), 0);
-    let (matches, mut explanation, is_certain) = loop {
+    let make_plan = || {
         let (target, clients) = (target.clone(), clients.clone());
-        let (mut matches, explanation) = view.ask(move |view| plan(view, &target, &clients)).await;
-        witness::add_kernel(view.surveyor, &mut matches).await?;
-        let differing = Vec::from_iter(matches.iter().filter(|it| !it.finding.kernel.agrees));
-        let is_lasting = |it: &&Match| {
-            let table = view.tables[Family::of(it.port.cluster_ip)].read();
-            suspects.contains(&it.port) && table.port(&it.frontend.key).is_none_or(|now| *now == it.port)
-        };
-        let is_certain = differing.is_empty() || differing.iter().any(is_lasting);
-        (suspects, comparisons) = (differing.iter().map(|it| it.port.clone()).collect(), comparisons + 1);
-        if is_certain || comparisons == MAX_COMPARISONS {
-            break (matches, explanation, is_certain);
-        }
-        tokio::time::sleep(WRITE_TIME).await;
+        view.ask(move |view| plan(view, &target, &clients))
     };
-    let hosts = Family::ALL.map(|family| view.tables[family].read().host.clone());
-    let (local_addresses, mut matches) = (hosts.each_ref().map(|it| &it.local_addresses[..]).concat(), matches);
-    let matches =
-        crate::off_thread(move || witness::add_flows(&mut matches, &local_addresses).map(|()| matches)).await?;
-    if !is_certain {
-        explanation.notes.push("The Service changes too fast to be compared with the kernel's rules.".into());
+    let (mut matches, mut explanation) = if plan_only { make_plan().await } else { compare(view, make_plan).await? };
+    if !plan_only {
+        let local = Family::ALL.map(|family| view.tables[family].read().host.local_addresses.clone()).concat();
+        matches = crate::off_thread(move || witness::add_flows(&mut matches, &local).map(|()| matches)).await?;
     }
     for Match { frontend, finding, port, .. } in &matches {
         let place = &finding.entry.place;
-        if !finding.kernel.agrees && is_certain {
+        if finding.kernel.differs() {
             explanation.problems.push(format!("{place}: the kernel differs from the plan"));
             explanation.faults.push(Verdict::new(
                 Cause::RulesDiffer,
@@ -71,19 +59,69 @@ pub async fn gather(view: &Arc<View>, target: Target, from: Vec<IpAddr>) -> Resu
                 "See in fairlead history and fairlead status what changes them, or why they are not repaired",
             ));
         }
-        if finding.ways.iter().all(|way| way.action != Action::Forward) {
+        // A client in the cluster that is given a Service's name dials its cluster IP.
+        let is_aside = matches!(target, Target::Service { .. })
+            && frontend.allowed_sources.is_some()
+            && finding.ways[0].from != [Class::Outside.name()]
+            && !clients.is_empty();
+        if finding.ways.iter().all(|way| way.action != Action::Forward) && !is_aside {
             let client = clients.iter().find(|it| Family::of(it.0) == Family::of(port.cluster_ip));
             explanation.problems.push(format!("{place} forwards nothing: {}", finding.ways[0].cause));
             explanation.faults.push(dead_ends::of_frontend(frontend, finding, client, &explanation.endpoints));
         }
     }
+    if matches.iter().any(|it| it.finding.kernel.undecided) {
+        let reason = if plan_only { "that takes longer than a probe may" } else { "changes were being written" };
+        explanation.notes.push(format!("The plan was not compared with the kernel's rules, as {reason}."));
+    }
     dead_ends::of_agent(view).into_iter().for_each(|fault| explanation.add(fault));
     explanation.frontends = matches.into_iter().map(|it| it.finding).collect();
-    let range =
-        |host: &Arc<Host>| if let Some(PodMatch::Source(range)) = host.pods { Some(range.to_string()) } else { None };
-    let settings =
-        Settings { masquerade_mark: hosts[0].masquerade_mark, pod_ranges: hosts.iter().filter_map(range).collect() };
-    Ok(Answer { explanation, settings: Some(settings) })
+    Ok(Answer { explanation, settings: Some(view.ask(settings).await) })
+}
+
+async fn compare<F: Future<Output = (Vec<Match>, Explanation)>>(
+    view: &View,
+    make_plan: impl Fn() -> F,
+) -> Result<(Vec<Match>, Explanation), String> {
+    let (started, mut suspects, mut comparisons) = (Instant::now(), Vec::<Arc<ServicePort>>::new(), 1);
+    loop {
+        let is_written = |family| {
+            let health = view.health.of(family);
+            health.failure.is_some() || health.waiting_since.is_none_or(|since| since > started)
+        };
+        let was_written = PerFamily::from_fn(is_written);
+        let (mut matches, explanation) = make_plan().await;
+        witness::add_kernel(view.surveyor, &mut matches).await?;
+        for Match { port, frontend, finding, .. } in &mut matches {
+            let family = Family::of(port.cluster_ip);
+            let is_current = view.tables[family].read().port(&frontend.key).is_none_or(|now| now == port);
+            let is_lasting = is_current && was_written[family] && suspects.contains(port);
+            finding.kernel.undecided = !finding.kernel.agrees && !is_lasting;
+        }
+        if comparisons == MAX_COMPARISONS || matches.iter().all(|it| !it.finding.kernel.undecided) {
+            return Ok((matches, explanation));
+        }
+        suspects = matches.into_iter().filter(|it| !it.finding.kernel.agrees).map(|it| it.port).collect();
+        comparisons += 1;
+        tokio::time::sleep(WRITE_TIME).await;
+    }
+}
+
+fn settings(view: &View) -> Settings {
+    let hosts = Family::ALL.map(|family| view.tables[family].read().host.clone());
+    let slices = Vec::from_iter(view.model.read().slices().cloned());
+    let local = slices.iter().flat_map(|slice| &slice.endpoints).filter(|it| it.local && it.ready);
+    let local = BTreeSet::from_iter(local.map(|it| it.address));
+    let mut settings = Settings { masquerade_mark: hosts[0].masquerade_mark, pod_ranges: Vec::new(), pods: Vec::new() };
+    for host in &hosts {
+        let of_cluster = if let Some(PodMatch::Source(range)) = host.pods { Some(range) } else { None };
+        let ranges = view.model.read().pod_cidr(host.family).into_iter().chain(of_cluster);
+        settings.pod_ranges.extend(ranges.map(|range| range.to_string()));
+        settings
+            .pods
+            .extend(local.iter().filter(|it| host.family.holds(**it) && !host.is_local(**it)).take(SAMPLE_PODS));
+    }
+    settings
 }
 
 fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Match>, Explanation) {
@@ -113,10 +151,10 @@ fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Match>, Explan
                     .map(|list| list.ranges().iter().map(ToString::to_string).collect()),
                 affinity_seconds: port.affinity_seconds,
                 ways: ways(&model, &table, port, frontend, dialled, client_in(family)),
-                paths: Vec::new(),
+                paths: vec![view.surveyor.name()],
                 shortcut,
                 flows: Default::default(),
-                kernel: Default::default(),
+                kernel: Kernel { undecided: true, ..Kernel::default() },
             };
             matches.push(Match { port: port.clone(), frontend: frontend.clone(), status, finding });
         }

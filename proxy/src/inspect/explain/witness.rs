@@ -29,7 +29,7 @@ pub async fn add_kernel(surveyor: Surveyor, matches: &mut [Match]) -> Result<(),
                 planned.iter().all(|it| found.binary_search(it).is_ok())
                     && found.iter().all(|it| planned.binary_search(it).is_ok() || is_shared(*it))
             });
-            finding.kernel = Kernel { agrees: agrees && !status.map_differs, backends: found };
+            finding.kernel = Kernel { agrees: agrees && !status.map_differs, undecided: false, backends: found };
             let before_rules = status.shortcuts.iter().filter(|(key, _)| *key == frontend.key);
             finding.paths = before_rules.map(|(_, path)| path.clone()).chain([surveyor.name()]).collect();
             let listeners = planned.filter(|it| steered.is_some() && !it.is_empty());

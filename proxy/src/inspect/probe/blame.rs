@@ -17,6 +17,7 @@ use crate::stages::nftables::{Kernel, Sighting, Traced, Tracer};
 const MAX_TRACED: usize = 32;
 /// For the first packet and its reply.
 const PATIENCE: Duration = Duration::from_millis(400);
+pub const SENDING: &str = "a rule or a BPF program that forbids sending it";
 pub const ROUTING: &str = "the routing decision (no route or neighbour, forwarding off, or rp_filter)";
 
 pub async fn find(
@@ -31,13 +32,14 @@ pub async fn find(
     let open = |attempt: &Attempt| {
         let ([socket], family) =
             (dial::sockets(attempt.address, attempt.protocol).ok()?, Family::of(attempt.address.ip()));
-        Some((Traced { family, protocol: attempt.protocol, client_port: dial::bind(&socket, family).ok()? }, socket))
+        let client = (dial::source_towards(attempt.address)?, dial::bind(&socket, family).ok()?).into();
+        Some((Traced { protocol: attempt.protocol, client }, socket))
     };
     let (mut chosen, mut ports) = (Vec::new(), BTreeSet::new());
     origin.within(|| {
         // The trace tells connections apart by their port alone.
         let mut distinct = |it: &Attempt| {
-            std::iter::repeat_with(|| open(it)).take(4).flatten().find(|it| ports.insert(it.0.client_port))
+            std::iter::repeat_with(|| open(it)).take(4).flatten().find(|it| ports.insert(it.0.client.port()))
         };
         chosen.extend(doubtful.into_iter().take(MAX_TRACED).filter_map(|it| Some((distinct(it)?, it))));
     });
@@ -70,24 +72,27 @@ pub async fn find(
             port: is_backend.then_some(attempt.address.port()),
             is_from_node: !origin.is_a_pod(),
             is_translated: !is_backend,
-            ..Packet::any(traced.family)
+            ..Packet::any(Family::of(traced.client.ip()))
         };
         match &sightings {
             _ if dialled.outcome == Outcome::Answered => attempt.passed_this_node = true,
             Ok(sightings) => {
-                let [request, reply] = sightings.get(&traced.client_port).cloned().unwrap_or_default();
+                let [request, reply] = sightings.get(&traced.client.port()).cloned().unwrap_or_default();
                 let has_passed = |hook: Hook| request == Some(Sighting::Leaving(hook as usize));
                 attempt.passed_this_node |= has_passed(Hook::Postrouting) || has_passed(Hook::Input);
-                let of_reply = || culprit(reply?, rules, &counters, &Packet::any(traced.family));
+                let of_reply = || culprit(reply?, rules, &counters, &Packet::any(Family::of(traced.client.ip())));
                 attempt.dropped_by = request
                     .and_then(|last| culprit(last, rules, &counters, &packet))
-                    .or_else(|| Some(format!("{}, on the way back", of_reply()?)));
+                    .or_else(|| Some(format!("{}, on the way back", of_reply()?)))
+                    .or(attempt.dropped_by.take());
             }
             // Another client's packets may have moved a counter, which is too little to make silence a failure.
             Err(_) if attempt.has_failed() => {
                 let hooks = if origin.is_a_pod() { &[Hook::Prerouting, Hook::Forward][..] } else { &[Hook::Output] };
                 let suspects = Vec::from_iter(hooks.iter().flat_map(|it| counters.risen(*it, &packet, true)));
-                attempt.dropped_by = (!suspects.is_empty()).then(|| format!("probably {}", some_of(suspects)));
+                attempt.dropped_by = (!suspects.is_empty())
+                    .then(|| format!("probably {}", some_of(suspects)))
+                    .or(attempt.dropped_by.take());
             }
             Err(_) => {}
         }

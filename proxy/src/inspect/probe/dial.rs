@@ -20,6 +20,8 @@ pub type Flow = (Protocol, SocketAddr, SocketAddr);
 
 pub struct Dialled {
     pub outcome: Outcome,
+    /// Whether the kernel would not even send it.
+    pub was_forbidden: bool,
     /// What conntrack would go on showing as an open or unanswered flow.
     pub leftover: Option<Flow>,
 }
@@ -77,7 +79,8 @@ pub async fn dial(socket: Socket, address: SocketAddr, protocol: Protocol, patie
         };
         error.map_or(answered.unwrap_or_else(|elapsed| Err(elapsed.into())), Err)
     };
-    let outcome = match exchange.await.map_err(|error: io::Error| error.raw_os_error().map(Errno::from_raw)) {
+    let result = exchange.await.map_err(|error: io::Error| error.raw_os_error().map(Errno::from_raw));
+    let outcome = match result {
         // A server may accept, and reset at once.
         Ok(()) | Err(Some(Errno::ECONNRESET | Errno::EPIPE)) => Outcome::Answered,
         Err(None | Some(Errno::ETIMEDOUT)) => Outcome::Silent,
@@ -85,7 +88,11 @@ pub async fn dial(socket: Socket, address: SocketAddr, protocol: Protocol, patie
         Err(Some(_)) => Outcome::Unroutable,
     };
     let stays = protocol == Protocol::Udp || outcome != Outcome::Answered;
-    Dialled { outcome, leftover: client.filter(|_| stays).map(|client| (protocol, client, address)) }
+    Dialled {
+        outcome,
+        was_forbidden: result == Err(Some(Errno::EPERM)),
+        leftover: client.filter(|_| stays).map(|client| (protocol, client, address)),
+    }
 }
 
 /// So that the next `explain` or `top` does not count the probe's flows as a client's. They would expire anyway.

@@ -15,8 +15,14 @@ pub fn add(explanation: &mut Explanation, attempts: &[Attempt]) {
         })
     };
     let mut groups = BTreeMap::<_, Vec<&Attempt>>::new();
+    // Past the number that is traced, those of which nothing is known most likely share the fate of the others.
+    let is_blamed = attempts.iter().any(|it| it.dropped_by.is_some());
+    let is_told = |it: &Attempt| is_blamed && it.dropped_by.is_none() && !it.passed_this_node;
     // A frontend fails with its backends.
-    for it in attempts.iter().filter(|it| it.has_failed() && (it.role == Role::Backend || !has_bad_backend(it))) {
+    for it in attempts
+        .iter()
+        .filter(|it| it.has_failed() && !is_told(it) && (it.role == Role::Backend || !has_bad_backend(it)))
+    {
         let outcome = it.dropped_by.is_none().then_some(it.outcome);
         groups.entry((it.dropped_by.as_deref(), outcome, it.role)).or_default().push(it);
     }
@@ -57,12 +63,7 @@ pub fn add(explanation: &mut Explanation, attempts: &[Attempt]) {
             (None, _) => Verdict::new(
                 Cause::BackendSilent,
                 format!("Connections to {subject} hang when they go to {who}, where the probe got no answer"),
-                match group.iter().find_map(|it| it.default_gateway.as_ref()) {
-                    Some(_) => "Only the default route leads there, so check the CNI's routes first, and then the pod",
-                    None => {
-                        "Look at that pod, or delete it; if it is well, a NetworkPolicy or the network on the way drops the packets"
-                    }
-                },
+                "Look at that pod; if it is well, a NetworkPolicy or the network on the way drops the packets",
             ),
         };
         explanation.add(fault);
@@ -78,7 +79,7 @@ fn refusal(attempts: &[Attempt], group: &[&Attempt], subject: &str, who: &str) -
         Verdict::new(
             Cause::BackendRefuses,
             format!("Nothing listens on port {named} behind {subject}: it is refused by {who}"),
-            "Set targetPort to the port that the container listens on, and check that it listens on more than localhost",
+            "Set targetPort to the port that the container listens on, on more than localhost; a NetworkPolicy may also reject the probe",
         )
     } else {
         Verdict::new(

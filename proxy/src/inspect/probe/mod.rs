@@ -1,11 +1,10 @@
 //! `fairlead explain --probe`: a few real connections to a Service's frontends and backends, and to nothing else.
 //!
-//! Those that fail are then made once more under a trace, which shows what on this node stops them. So the rules are not
-//! touched for a Service that answers.
+//! Those that get no answer are made once more under a trace, which shows whether this node stops them, and where.
 
 mod blame;
 mod dial;
-mod faults;
+pub mod faults;
 mod origin;
 
 use std::collections::{BTreeSet, HashSet};
@@ -16,6 +15,7 @@ use futures_util::future::join_all;
 use model::{Class, Protocol};
 use reports::explain::{Action, Attempt, Explanation, Finding, Outcome, Probe, Role};
 use reports::services::Services;
+use reports::table::spread;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 pub use self::origin::Origin;
@@ -29,103 +29,126 @@ const CONNECTIONS: usize = 3;
 const MAX_ADDRESSES: usize = 256;
 /// It outlasts one retransmission.
 const PATIENCE: Duration = Duration::from_millis(1500);
-const TRACED_BY: Duration = Duration::from_millis(3800);
-const ENDED_BY: Duration = Duration::from_millis(4500);
+/// From the start of the command.
+const TRACED_BY: Duration = Duration::from_millis(4000);
+const ENDED_BY: Duration = Duration::from_millis(4400);
 
-/// `stand_in` has the frontends for every class of client, if the explanation is for another client than `origin`.
-pub async fn run(explanation: &mut Explanation, origin: &Origin, stand_in: Option<&[Finding]>, rules: &Rules) {
-    let (started, mut notes) = (Instant::now(), Vec::new());
-    let planned = choose(explanation, origin, stand_in, &mut notes);
-    node::raise_descriptor_limit();
-    let sockets = origin.within(|| Vec::from_iter(planned.iter().map(|it| dial::sockets::<CONNECTIONS>(it.1, it.2))));
-    let (router, mut attempts, mut flows) = (Router::open(), Vec::new(), Vec::new());
-    let dials = planned.iter().zip(sockets).map(async |(&(_, address, protocol), sockets)| {
-        std::io::Result::Ok(join_all(sockets?.map(|socket| dial::dial(socket, address, protocol, PATIENCE))).await)
-    });
-    for (&(role, address, protocol), results) in planned.iter().zip(join_all(dials).await) {
-        let results = match results {
-            Ok(results) => results,
-            Err(error) => {
-                notes.push(format!("Not every {protocol} address was probed: {error}."));
-                continue;
-            }
-        };
-        flows.extend(results.iter().filter_map(|it| it.leftover));
-        let outcomes = || results.iter().map(|it| it.outcome);
-        // Over UDP, one reply or one error says more than silence.
-        let telling = outcomes().filter(|it| protocol != Protocol::Udp || *it != Outcome::Silent);
-        attempts.push(Attempt {
-            role,
-            address,
-            protocol,
-            names: if role == Role::Backend { explanation.names_of(address) } else { Default::default() },
-            outcome: telling.max().unwrap_or(Outcome::Silent),
-            tried: results.len(),
-            answered: outcomes().filter(|it| *it == Outcome::Answered).count(),
-            dropped_by: None,
-            passed_this_node: outcomes().any(|it| it == Outcome::Answered),
-            default_gateway: None,
-        });
-    }
-    let tracing = blame::find(&mut attempts, origin, rules, &mut notes, &mut flows);
-    if timeout_at(started + TRACED_BY, tracing).await.is_err() {
-        notes.push("There was no time to find out whether this node drops the packets.".into());
-    }
-    if attempts.iter().any(Attempt::has_failed) {
-        // A pod may close its port a moment before the slices say that it goes.
-        sleep_until(started + PATIENCE).await;
-        _ = timeout_at(started + ENDED_BY, leave_out_departed(&mut attempts, explanation, &mut notes)).await;
-    }
-    for attempt in attempts.iter_mut().filter(|it| it.role == Role::Backend && it.has_failed()) {
-        attempt.default_gateway = router.default_gateway_for(attempt.address.ip()).await.map(|it| it.to_string());
-    }
-    dial::forget(&flows);
-    if attempts.iter().any(|it| it.outcome == Outcome::Silent && !it.has_failed()) {
-        let note = "Over UDP, silence proves neither that a server got the empty datagram nor that it is missing: most \
-                    ignore one, and a firewall on the way may hide a refusal. Only a real request can tell.";
-        notes.push(note.into());
-    }
-    notes.dedup();
-    explanation.notes.extend(notes);
-    faults::add(explanation, &attempts);
-    explanation.probe = Some(Probe { from: origin.title.clone(), attempts });
+type Address = (Role, SocketAddr, Protocol);
+
+/// A probe whose first connections have been made.
+pub struct Probing {
+    origin: Origin,
+    started: Instant,
+    dialled: Instant,
+    attempts: Vec<Attempt>,
+    untried: usize,
+    flows: Vec<dial::Flow>,
+    notes: Vec<String>,
 }
 
-/// A frontend that would not translate the origin's packets is left alone, as they could leave the cluster.
-fn choose(
-    explanation: &Explanation,
-    origin: &Origin,
-    stand_in: Option<&[Finding]>,
-    notes: &mut Vec<String>,
-) -> Vec<(Role, SocketAddr, Protocol)> {
-    let (mut frontends, mut backends) = (BTreeSet::new(), BTreeSet::new());
-    for finding in &explanation.frontends {
-        let protocol = finding.entry.place.protocol;
-        backends.extend(finding.ways.iter().flat_map(|way| &way.backends).map(|it| (Role::Backend, *it, protocol)));
+impl Probing {
+    /// `own` has the frontends for every class of client, if the explanation is for another client than `origin`.
+    pub async fn start(explanation: &Explanation, origin: Origin, own: Option<&[Finding]>, started: Instant) -> Self {
+        let (attempts, untried, flows, notes) = Default::default();
+        let mut probing = Self { origin, started, dialled: Instant::now(), attempts, untried, flows, notes };
+        let planned = probing.choose(explanation, own);
+        node::raise_descriptor_limit();
+        let open = || Vec::from_iter(planned.iter().map(|it| dial::sockets::<CONNECTIONS>(it.1, it.2)));
+        let dials = planned.iter().zip(probing.origin.within(open)).map(async |(&(_, address, protocol), sockets)| {
+            std::io::Result::Ok(join_all(sockets?.map(|socket| dial::dial(socket, address, protocol, PATIENCE))).await)
+        });
+        let (results, router) = (join_all(dials).await, Router::open());
+        for (&(role, address, protocol), results) in planned.iter().zip(results) {
+            let results = match results {
+                Ok(results) => results,
+                Err(error) => {
+                    probing.untried += 1;
+                    probing.notes.push(format!("Not every {protocol} address was probed: {error}."));
+                    continue;
+                }
+            };
+            probing.flows.extend(results.iter().filter_map(|it| it.leftover));
+            let (outcomes, is_backend) = (|| results.iter().map(|it| it.outcome), role == Role::Backend);
+            // Over UDP, one reply or one error says more than silence.
+            let telling = outcomes().filter(|it| protocol != Protocol::Udp || *it != Outcome::Silent);
+            probing.attempts.push(Attempt {
+                role,
+                address,
+                protocol,
+                names: if is_backend { explanation.names_of(address) } else { Default::default() },
+                outcome: telling.max().unwrap_or(Outcome::Silent),
+                tried: results.len(),
+                answered: outcomes().filter(|it| *it == Outcome::Answered).count(),
+                dropped_by: results.iter().any(|it| it.was_forbidden).then(|| blame::SENDING.into()),
+                passed_this_node: outcomes().any(|it| it == Outcome::Answered),
+                gateway: router.way_to(address.ip()).await.and_then(|way| way.gateway).filter(|_| is_backend),
+                by_default_route: is_backend && router.is_by_default(address.ip()).await,
+            });
+        }
+        probing
     }
-    let is_asked = |it: &&Finding| explanation.frontends.iter().any(|asked| asked.dialled == it.dialled);
-    for finding in stand_in.unwrap_or(&explanation.frontends).iter().filter(is_asked).filter(|it| it.kernel.agrees) {
-        let way = if origin.is_a_pod() { finding.ways.first() } else { finding.way_of(Class::Node) };
-        let Some(address) = finding.dialled.filter(|_| way.is_some_and(|it| it.action == Action::Forward)) else {
-            continue;
-        };
-        let admits = |ranges: &Vec<String>| {
-            let source = origin.within(|| dial::source_towards(address));
-            ranges
-                .iter()
-                .filter_map(|it| it.parse::<ipnet::IpNet>().ok())
-                .any(|it| source.is_some_and(|own| it.contains(&own)))
-        };
-        if finding.allowed_sources.as_ref().is_none_or(admits) {
-            frontends.insert((Role::Frontend, address, finding.entry.place.protocol));
-        } else {
-            notes.push(format!("{address} was not probed, as its source ranges do not admit {}.", origin.title));
+
+    pub async fn finish(mut self, explanation: &Explanation, rules: &Rules, all_notes: &mut Vec<String>) -> Probe {
+        let Self { origin, started, dialled, attempts, flows, notes, .. } = &mut self;
+        if timeout_at(*started + TRACED_BY, blame::find(attempts, origin, rules, notes, flows)).await.is_err() {
+            notes.push("There was no time to find out whether this node drops the packets.".into());
+        }
+        if attempts.iter().any(Attempt::has_failed) {
+            // A pod may close its port a moment before the slices say that it goes.
+            sleep_until(*dialled + PATIENCE).await;
+            _ = timeout_at(*started + ENDED_BY, leave_out_departed(attempts, explanation, notes)).await;
+        }
+        dial::forget(flows);
+        if attempts.iter().any(|it| it.outcome == Outcome::Silent && !it.has_failed()) {
+            let note = "Over UDP, silence proves neither that a server got the empty datagram nor that it is missing: most \
+                        ignore one, and a firewall on the way may hide a refusal. Only a real request can tell.";
+            notes.push(note.into());
+        }
+        notes.dedup();
+        all_notes.append(notes);
+        Probe {
+            from: self.origin.title,
+            stands_in: self.origin.stands_in,
+            untried: self.untried,
+            attempts: self.attempts,
         }
     }
-    if frontends.len().max(backends.len()) > MAX_ADDRESSES {
-        notes.push(format!("Only the first {MAX_ADDRESSES} frontends and backends were probed; name one port."));
+
+    /// A frontend that would not translate the origin's packets is left alone, as they could leave the cluster.
+    fn choose(&mut self, explanation: &Explanation, own: Option<&[Finding]>) -> Vec<Address> {
+        let (origin, mut frontends, mut backends) = (&self.origin, BTreeSet::new(), BTreeSet::new());
+        for finding in &explanation.frontends {
+            let protocol = finding.entry.place.protocol;
+            backends.extend(finding.ways.iter().flat_map(|way| &way.backends).map(|it| (Role::Backend, *it, protocol)));
+        }
+        let is_sound = |it: &&Finding| {
+            explanation.frontends.iter().any(|asked| asked.dialled == it.dialled && !asked.kernel.differs())
+        };
+        for finding in own.unwrap_or(&explanation.frontends).iter().filter(is_sound) {
+            let way = if origin.is_a_pod() { finding.ways.first() } else { finding.way_of(Class::Node) };
+            let Some(address) = finding.dialled.filter(|_| way.is_some_and(|it| it.action == Action::Forward)) else {
+                continue;
+            };
+            let admits = |ranges: &Vec<String>| {
+                let source = origin.within(|| dial::source_towards(address));
+                let mut ranges = ranges.iter().filter_map(|it| it.parse::<ipnet::IpNet>().ok());
+                ranges.any(|range| source.is_some_and(|it| range.contains(&it)))
+            };
+            if finding.allowed_sources.as_ref().is_none_or(admits) {
+                frontends.insert((Role::Frontend, address, finding.entry.place.protocol));
+            } else {
+                self.notes
+                    .push(format!("{address} was not probed, as its source ranges do not admit {}.", origin.title));
+            }
+        }
+        let all = [backends, frontends].map(Vec::from_iter);
+        let chosen = Vec::from_iter(all.iter().flat_map(|it| spread(it, MAX_ADDRESSES)).copied());
+        self.untried = all[0].len() + all[1].len() - chosen.len();
+        if self.untried > 0 {
+            self.notes.push(format!("A probe dials at most {MAX_ADDRESSES} frontends and as many backends."));
+        }
+        chosen
     }
-    frontends.into_iter().take(MAX_ADDRESSES).chain(backends.into_iter().take(MAX_ADDRESSES)).collect()
 }
 
 /// A backend that left during the probe has not failed, and neither has the frontend that led to it.
@@ -137,11 +160,17 @@ async fn leave_out_departed(attempts: &mut Vec<Attempt>, explanation: &Explanati
         now.extend(frontends.into_iter().flat_map(|it| it.backends));
     }
     let has_left = |it: &Attempt| it.role == Role::Backend && !now.contains(&it.address);
-    let departed = Vec::from_iter(attempts.iter().filter(|it| has_left(it)).map(|it| it.address));
+    let departed = Vec::from_iter(attempts.iter().filter(|it| has_left(it) && it.has_failed()).cloned());
     // With nobody left to serve, the failure stands.
     if !departed.is_empty() && !now.is_empty() {
-        let is_excused = |it: &Attempt| it.role == Role::Frontend && it.has_failed() && it.dropped_by.is_none();
-        attempts.retain(|it| !has_left(it) && !is_excused(it));
+        let led_to = |it: &Attempt| {
+            let mut ways = explanation.frontends.iter().filter(|own| own.dialled == Some(it.address));
+            ways.any(|own| {
+                departed.iter().any(|gone| gone.protocol == it.protocol && own.entry.backends.contains(&gone.address))
+            })
+        };
+        attempts.retain(|it| !it.has_failed() || !(has_left(it) || (it.dropped_by.is_none() && led_to(it))));
+        let departed = departed.iter().map(|it| it.address);
         notes.push(format!("{} left during the probe, and did not count.", explanation.name_backends(departed)));
     }
 }

@@ -25,21 +25,30 @@ const CURE: &str = "set the chart's probeFromPods=true, or run the command as ro
 pub struct Origin {
     pub title: String,
     /// Whether the node stands in for a client whose place it cannot take.
-    pub is_stand_in: bool,
+    pub stands_in: bool,
+    /// Whether it is the node, while the explanation is for a named client.
+    pub has_own_ways: bool,
     namespace: Option<File>,
 }
 
 impl Origin {
     pub async fn find(addresses: &[IpAddr], title: Option<String>, notes: &mut Vec<String>) -> Self {
-        let node = |is_stand_in| Self { title: "this node".into(), is_stand_in, namespace: None };
+        let node = |stands_in| Self {
+            title: "this node".into(),
+            stands_in,
+            has_own_ways: !addresses.is_empty(),
+            namespace: None,
+        };
         let (Some(&address), Some(title)) = (addresses.first(), title) else { return node(false) };
         let router = Router::open();
         let way = router.way_to(address).await;
         if way.as_ref().is_some_and(|way| way.is_local) {
-            return node(true);
+            return node(false);
         }
         let reason = match namespace_with(address, &router).await {
-            Ok(Some(namespace)) => return Self { title, is_stand_in: false, namespace: Some(namespace) },
+            Ok(Some(namespace)) => {
+                return Self { title, stands_in: false, has_own_ways: false, namespace: Some(namespace) };
+            }
             Err(Errno::EPERM) => format!("entering a pod's network namespace needs CAP_SYS_ADMIN; {CURE}"),
             Err(error) => format!("a pod's network namespace cannot be entered ({error})"),
             Ok(None) if way.is_some_and(|way| way.is_attached) => {

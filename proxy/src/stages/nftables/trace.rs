@@ -4,14 +4,15 @@
 //! chain at each end of each hook, which shows how far a packet came even where no nftables rule stopped it.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 
 use model::{Family, Protocol};
 use nfnetlink::{Attributes, Message, Socket};
 use nix::libc;
 
 use super::batch::Batch;
-use super::syntax::Statement::{PortIs, ProtocolIs, SourcePortIs, Trace};
-use super::syntax::{Chain, HookPoint};
+use super::syntax::Statement::{PortIs, ProtocolIs, SourcePortIs, Trace, Within};
+use super::syntax::{Chain, Field, HookPoint};
 use super::{Error, Kernel};
 
 const QUEUE_LEN: usize = 4 << 20;
@@ -51,9 +52,8 @@ pub enum Sighting {
 /// What a client's connection is known by.
 #[derive(Clone, Copy)]
 pub struct Traced {
-    pub family: Family,
     pub protocol: Protocol,
-    pub client_port: u16,
+    pub client: SocketAddr,
 }
 
 pub struct Tracer {
@@ -69,11 +69,14 @@ impl Tracer {
         listener.set_queue_len(QUEUE_LEN)?;
         listener.subscribe(libc::NFNLGRP_NFTRACE as u32, true)?;
         let table = &*format!("fairlead-probe-{:08x}", fastrand::u32(..)).leak();
-        for family in Family::ALL.into_iter().filter(|family| connections.iter().any(|it| it.family == *family)) {
-            let ours = connections.iter().filter(|it| it.family == family);
-            let rules = ours.flat_map(|it| {
-                [SourcePortIs, PortIs].map(|end| vec![ProtocolIs(it.protocol), end(it.client_port), Trace])
-            });
+        for family in Family::ALL.into_iter().filter(|family| connections.iter().any(|it| family.holds(it.client.ip())))
+        {
+            let rules = connections.iter().filter(|it| family.holds(it.client.ip())).flat_map(
+                |&Traced { protocol, client }| {
+                    [(Field::Source, SourcePortIs(client.port())), (Field::Destination, PortIs(client.port()))]
+                        .map(|(end, port)| vec![ProtocolIs(protocol), port, Within(end, client.ip().into()), Trace])
+                },
+            );
             let mut batch = Batch::new(family, table);
             batch.add_owned_table();
             for (point, end) in HOOKS.into_iter().flat_map(|point| [(point, 0), (point, 1)]) {
