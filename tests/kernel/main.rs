@@ -7,6 +7,7 @@ mod listings;
 mod lockdown;
 mod nfs;
 mod old_kernel;
+mod probe;
 mod sctp;
 mod services;
 mod socket_path;
@@ -76,6 +77,7 @@ fn on_5_10() -> Kernel {
     }
     kernel.add(APPARMOR, Subject::fairlead(Mode::Userspace), &stories![old_kernel::the_relay_serves]);
     kernel.add(APPARMOR, Subject::fairlead(Mode::Ebpf), &stories![old_kernel::what_it_lacks_is_named]);
+    kernel.add(APPARMOR, Subject::fairlead(Mode::Nftables), &stories![probe::names_the_rule_that_rejects]);
     kernel.add_bare("conntrack_module::is_loaded_by_asking", conntrack_module::is_loaded_by_asking);
     kernel
 }
@@ -90,7 +92,7 @@ fn on_6_1() -> Kernel {
         );
     }
     let [nftables, ebpf] = [Mode::Nftables, Mode::Ebpf].map(Subject::fairlead);
-    kernel.add(APPARMOR, nftables, &stories![ipvs::is_taken_over]);
+    kernel.add(APPARMOR, nftables, &stories![ipvs::is_taken_over, probe::names_the_rule_that_rejects]);
     kernel.add(
         APPARMOR,
         ebpf,

@@ -38,6 +38,9 @@ pub fn associations_are_carried(lab: &Lab<'_>) {
         assert_eq!(round(&lab.client, &pinned).len(), 1, "backends under affinity");
         let refusal = associate(&lab.client, address(empty.cluster())).map(drop).map_err(|error| error.kind());
         assert_eq!(refusal, Err(io::ErrorKind::ConnectionRefused), "{family} without endpoints");
+        let probed = crate::probe::explain(lab, &address(open.cluster()).to_string());
+        let outcomes = probed["probe"]["attempts"].as_array().expect("attempts").iter().map(|it| &it["outcome"]);
+        assert_eq!(Vec::from_iter(outcomes), ["answered"; 3], "{probed}");
     }
 
     let take_node_port = |family: Family| {
