@@ -65,11 +65,13 @@ impl Size {
     pub fn filler(self, number: u32) -> Service {
         let endpoint = |index: u32| {
             let [_, a, b, c] = (number * self.endpoints + index).to_be_bytes();
+            // As with generated names, those of one Service differ from the suffix's first letter.
+            let suffix = (index + 1).wrapping_mul(0x9e37_79b1) % (1 << 20);
             let fields = json!({
                 "nodeName": format!("worker-{c}"), "zone": "zone-2",
                 "conditions": {"ready": true, "serving": true, "terminating": false},
                 "targetRef": {
-                    "kind": "Pod", "namespace": lab::NAMESPACE, "name": format!("service-{number:06}-6d4cf56db6-{index:05}"),
+                    "kind": "Pod", "namespace": lab::NAMESPACE, "name": format!("service-{number:06}-6d4cf56db6-{suffix:05x}"),
                     "uid": format!("{number:08x}-0000-4000-8000-{index:012x}"),
                 },
             });

@@ -11,6 +11,7 @@ mod fate;
 mod frontends;
 mod host;
 mod limits;
+mod locations;
 mod names;
 mod net;
 mod notice;
@@ -28,7 +29,7 @@ mod verdict;
 
 pub use fate::{Fate, Flow};
 pub use host::{Detector, Dialect, Host, NodePortAddresses, NodePortSelector, PodMatch, Settings};
-pub use names::{Location, Names, Roster};
+pub use names::{Names, Roster};
 pub use net::{Family, PerFamily, Protocol, parse_cidr, parse_ip};
 pub use notice::Notice;
 pub use objects::{Kind, Name, Object};

@@ -130,7 +130,7 @@ pub struct Slice {
 }
 
 impl Slice {
-    pub fn named_endpoints(&self) -> impl Iterator<Item = (&Endpoint, Names<'_>)> {
+    pub fn named_endpoints(&self) -> impl Iterator<Item = (&Endpoint, Names)> {
         self.endpoints.iter().zip(self.roster.iter())
     }
 }

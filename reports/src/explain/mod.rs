@@ -55,10 +55,10 @@ pub struct Names {
     pub zone: Option<String>,
 }
 
-impl From<model::Names<'_>> for Names {
-    fn from(names: model::Names<'_>) -> Self {
+impl From<model::Names> for Names {
+    fn from(names: model::Names) -> Self {
         let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        Self { pod: given(&names.pod), node: given(&names.location.node), zone: given(&names.location.zone) }
+        Self { pod: given(&names.pod), node: given(&names.node), zone: given(&names.zone) }
     }
 }
 

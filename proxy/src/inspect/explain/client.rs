@@ -79,7 +79,7 @@ impl Client {
 pub fn in_slices(view: &View, namespace: &str, name: &str) -> Result<Vec<IpAddr>, String> {
     let slices = Vec::from_iter(view.model.read().slices().filter(|it| it.service.namespace() == namespace).cloned());
     let matching = slices.iter().flat_map(|slice| slice.named_endpoints()).filter(|(_, names)| names.pod == name);
-    let address = |(endpoint, names): (&model::objects::Endpoint, model::Names<'_>)| match &*names.location.node {
+    let address = |(endpoint, names): (&model::objects::Endpoint, model::Names)| match &*names.node {
         node if endpoint.local || node.is_empty() => Ok(endpoint.address),
         node => Err(format!("the pod runs on {node:?}, whose rules decide; ask there, or use kubectl fairlead")),
     };

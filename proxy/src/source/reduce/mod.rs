@@ -1,7 +1,6 @@
 //! Reduces API objects to the model's: applies the API's defaults, and leaves out what no packet could notice.
 
 mod flaws;
-mod locations;
 #[cfg(test)]
 mod tests;
 
@@ -218,7 +217,7 @@ fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Opti
     }));
     endpoints.sort_unstable_by(|left, right| left.0.cmp(&right.0));
     endpoints.dedup_by(|left, right| left.0 == right.0);
-    let names = endpoints.iter().map(|(_, it)| (&*it.target_ref.name, locations::shared(&it.node_name, &it.zone)));
+    let names = endpoints.iter().map(|(_, it)| [&*it.target_ref.name, &it.node_name, &it.zone]);
     let (roster, endpoints) = (Roster::new(names), endpoints.into_iter().map(|(reduced, _)| reduced));
     // Collected in place, the list would keep the room of the pairs.
     let mut exact = Vec::with_capacity(endpoints.len());

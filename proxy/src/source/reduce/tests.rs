@@ -136,8 +136,8 @@ fn a_change_of_names_alone_is_kept_and_is_no_update() {
         model.apply(Update::Object(object(&slice("web-1", "web", json!([named, other])))));
         let delta = model.settle();
         let names = model.slices_of(&web).flat_map(|it| it.named_endpoints());
-        let line = |(it, names): (&Endpoint, model::Names<'_>)| {
-            format!("{} {} {} {}", it.address, names.pod, names.location.node, names.location.zone)
+        let line = |(it, names): (&Endpoint, model::Names)| {
+            format!("{} {} {} {}", it.address, names.pod, names.node, names.zone)
         };
         (delta.changes[Family::V4].len(), delta.skipped, Vec::from_iter(names.map(line)).join(","))
     };
