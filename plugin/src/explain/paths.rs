@@ -41,10 +41,17 @@ pub fn sharpen(replies: &mut Replies, witnesses: &Replies, objects: Option<&Obje
         };
         let cut_off = Vec::from_iter(failed.iter().copied().filter(is_cut_off));
         // The backend's own node may have named the cause.
-        let unexplained = Vec::from_iter(
-            cut_off.iter().copied().filter(|it| it.names.node.as_ref().is_none_or(|node| !blocked.contains(node))),
-        );
-        let verdict = (!unexplained.is_empty()).then(|| broken_way(explanation, &unexplained, objects, expects_routes));
+        let is_explained = |it: &&Attempt| it.names.node.as_ref().is_some_and(|node| blocked.contains(node));
+        let (explained, others): (Vec<_>, Vec<_>) = cut_off.iter().copied().partition(is_explained);
+        let verdict = match (&others[..], &explained[..]) {
+            ([], []) => None,
+            ([], _) => {
+                let who = explanation.name_backends(explained.iter().map(|it| it.address));
+                let advice = "Mend the fault that was found at that end first";
+                Some(Verdict::new(Cause::PathBroken, format!("This node does not reach {who}"), advice))
+            }
+            _ => Some(broken_way(explanation, &others, objects, expects_routes)),
+        };
         if cut_off.len() == failed.len() {
             explanation.faults.retain(|fault| !OF_BACKENDS.contains(&fault.cause));
         }

@@ -185,7 +185,7 @@ pub async fn answer(request: Request, view: &Arc<View>) -> Result<Value, String>
         }
         Request::Explain { target, from, also_from, plan_only } => {
             let from = from.into_iter().chain(also_from).collect();
-            serde_json::to_value(explain::plan::gather(view, target, from, plan_only).await?)
+            serde_json::to_value(explain::agent::gather(view, target, from, plan_only).await?)
         }
         Request::Pod { namespace, name } => {
             serde_json::to_value(view.ask(move |view| explain::client::in_slices(view, &namespace, &name)).await?)

@@ -1,10 +1,11 @@
 //! `fairlead explain`. The agent says what it has planned and what the kernel has of that. The command itself then
 //! looks at what else on the node stands in the way, so that no other program's rules are ever parsed in the agent.
 
+pub mod agent;
 pub mod client;
 mod dead_ends;
 mod obstacles;
-pub mod plan;
+mod plan;
 mod witness;
 
 use std::net::IpAddr;

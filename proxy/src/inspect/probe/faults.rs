@@ -17,12 +17,12 @@ pub fn add(explanation: &mut Explanation, attempts: &[Attempt]) {
     let mut groups = BTreeMap::<_, Vec<&Attempt>>::new();
     // Past the number that is traced, those of which nothing is known most likely share the fate of the others.
     let is_blamed = attempts.iter().any(|it| it.dropped_by.is_some());
-    let is_told = |it: &Attempt| is_blamed && it.dropped_by.is_none() && !it.passed_this_node;
-    // A frontend fails with its backends.
-    for it in attempts
-        .iter()
-        .filter(|it| it.has_failed() && !is_told(it) && (it.role == Role::Backend || !has_bad_backend(it)))
-    {
+    let is_implied = |it: &Attempt| {
+        // A frontend fails with its backends.
+        it.dropped_by.is_none()
+            && ((is_blamed && !it.passed_this_node) || (it.role == Role::Frontend && has_bad_backend(it)))
+    };
+    for it in attempts.iter().filter(|it| it.has_failed() && !is_implied(it)) {
         let outcome = it.dropped_by.is_none().then_some(it.outcome);
         groups.entry((it.dropped_by.as_deref(), outcome, it.role)).or_default().push(it);
     }
@@ -55,6 +55,7 @@ pub fn add(explanation: &mut Explanation, attempts: &[Attempt]) {
                 "Run fairlead doctor there, which finds other programs' rules that take the address or undo the masquerade",
             ),
             (None, Outcome::Refused) => refusal(attempts, &group, &subject, &who),
+            (None, Outcome::Unroutable) if explanation.faults.iter().any(|it| it.cause == Cause::NoRoute) => continue,
             (None, Outcome::Unroutable) => Verdict::new(
                 Cause::BackendUnreachable,
                 format!("The network reports {who} as unreachable"),
