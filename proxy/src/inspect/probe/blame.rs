@@ -104,7 +104,10 @@ fn culprit(last: Sighting, rules: &Rules, counters: &Counters, packet: &Packet) 
         Sighting::Dropped { family, table, chain, handle } => Some(name_rule(rules, family, &table, &chain, handle)),
         Sighting::Entering(hook) => Some(match &counters.risen(Hook::ALL[hook], packet, false)[..] {
             [] => {
-                format!("something other than a rule at the {:?} hook, such as conntrack or a queue", Hook::ALL[hook])
+                format!(
+                    "something other than a rule at the {:?} hook, such as conntrack, a queue or a missing route",
+                    Hook::ALL[hook]
+                )
             }
             [only] => only.clone(),
             several => format!("one of these: {}", some_of(several)),
