@@ -53,6 +53,8 @@ pub fn install(cluster: &Cluster, mode: &str) {
         } else if let Some(container) = object.pointer_mut("/spec/template/spec/containers/0") {
             container["image"] = "registry.example/coredns:lab".into();
             container["readinessProbe"]["periodSeconds"] = 1.into();
+            // This CoreDNS passes /ready up to 100 ms before it binds its port, and would refuse a query meanwhile.
+            container["startupProbe"] = json!({"tcpSocket": {"port": 53}, "periodSeconds": 1, "failureThreshold": 120});
         }
         cluster.api.apply(&object);
     }
