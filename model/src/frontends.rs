@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::backends::Candidates;
+use super::backends::{Candidates, Groups};
+use super::balance::{Memory, Terms};
 use super::host::{Dialect, Settings};
 use super::net::Family;
-use super::objects::{Endpoint, Name, Node, Port, Service, Slice};
+use super::objects::{Name, Node, Port, Service, Slice};
 use super::plan::{Frontend, FrontendKey, FrontendKind, HealthCheck, PortId, Route, Routes, ServicePort};
-use super::{List, Notice, Pool, Protocol, SourceRanges, State, limits};
+use super::pools::Pools;
+use super::{List, Notice, Protocol, SourceRanges, limits};
 
 /// Every key that `service` asks for in `family`, with the index of its port. A repeated key counts the first time.
 pub(super) fn wanted(service: &Service, family: Family) -> Vec<(FrontendKey, FrontendKind, usize)> {
@@ -45,6 +47,8 @@ pub(super) struct Planner<'a> {
     pub slices: &'a [(Name, Arc<Slice>)],
     /// Pairs of a cluster IP's port and a backend that fails there, the oldest first.
     pub failing: &'a [(SocketAddr, SocketAddr)],
+    pub terms: &'a Terms<'a>,
+    pub memory: &'a Memory,
 }
 
 impl Planner<'_> {
@@ -60,24 +64,28 @@ impl Planner<'_> {
             false
         });
 
-        let slices = self.slices_within_limits(wanted.len(), notices);
+        let room = (limits::MAX_PAIRS / wanted.len().max(1)).max(1);
+        let slices = self.slices_within_limits(room, notices);
+        let groups = Groups::of(&slices, self.terms.shares);
+        let mut pools = Pools::new(self, room);
         let mut local_endpoints = BTreeSet::new();
         let mut ports = Vec::new();
         for keys in wanted.chunk_by(|left, right| left.2 == right.2) {
             let port = &self.service.ports[keys[0].2];
-            let candidates = Candidates::gather(&slices, port);
+            let candidates = Candidates::gather(&slices, &groups, port);
             if self.service.health_check_port.is_some() {
                 local_endpoints.extend(candidates.ready_and_local().iter().map(|backend| backend.ip()));
             }
-            ports.push(self.plan_port(cluster_ip, port, keys, &candidates, allowed_sources.as_ref()));
+            ports.push(self.plan_port(cluster_ip, port, keys, &candidates, allowed_sources.as_ref(), &mut pools));
         }
+        notices.extend(pools.complaint().map(|(reason, message)| Notice::about_service(self.name, reason, message)));
         if let (Some(first), Some(port)) = (ports.first_mut(), self.service.health_check_port) {
             first.health_check = Some(HealthCheck { port, local_endpoints: local_endpoints.len() });
         }
         ports
     }
 
-    fn slices_within_limits(&self, frontends: usize, notices: &mut Vec<Notice>) -> Vec<Arc<Slice>> {
+    fn slices_within_limits(&self, room: usize, notices: &mut Vec<Notice>) -> Vec<Arc<Slice>> {
         let (family, mut notify) = (self.family, |why| notices.push(Notice::about_service(self.name, "TooLarge", why)));
         if limits::has_too_many_addresses(self.service, family) {
             let (most, room) = (limits::MAX_EXTERNAL_FRONTENDS, limits::address_room(self.service));
@@ -86,7 +94,7 @@ impl Planner<'_> {
             ));
         }
         let slices = Vec::from_iter(self.slices.iter().map(|(_, it)| it).filter(|it| it.family == family).cloned());
-        let (most, room) = (limits::MAX_PAIRS, (limits::MAX_PAIRS / frontends.max(1)).max(1));
+        let most = limits::MAX_PAIRS;
         let Some(subset) = limits::subset(&slices, room, &self.settings.node_name) else { return slices };
         notify(format!(
             "its {family} frontends times its endpoints exceed {most}, so each node uses only {room} endpoints; split the Service"
@@ -101,8 +109,10 @@ impl Planner<'_> {
         keys: &[(FrontendKey, FrontendKind, usize)],
         candidates: &Candidates<'_>,
         allowed_sources: Option<&Arc<SourceRanges>>,
+        pools: &mut Pools<'_>,
     ) -> ServicePort {
-        let mut lists = [candidates.cluster(self.node.zone.as_deref(), self.settings.node_hints), candidates.local()];
+        let nearby = candidates.cluster(self.node.zone.as_deref(), self.settings.node_hints, self.terms.min_nearby);
+        let mut lists = [nearby, candidates.local()];
         let [has_endpoints, has_local] = lists.each_ref().map(|list| !list.is_empty());
         // kube-proxy's iptables mode rejects before it looks at source ranges.
         let checks_sources = has_endpoints || self.settings.dialect == Dialect::Nftables;
@@ -121,22 +131,15 @@ impl Planner<'_> {
                 lists[list as usize] = Box::default();
             }
         }
-        let avoids_failing = self.service.avoids_failing && port.protocol == Protocol::Tcp;
+        let id = PortId { service: self.name.clone(), name: port.name.clone(), protocol: port.protocol };
+        let avoids_failing = self.terms.avoids_failing && port.protocol == Protocol::Tcp;
         let failing =
             self.failing.iter().filter(|(at, _)| avoids_failing && *at == SocketAddr::new(cluster_ip, port.number));
-        let ejected = eject(&lists, failing.map(|(_, backend)| *backend));
-        let state = |backend, endpoint: &Endpoint| match lists.each_ref().map(|it| it.binary_search(&backend).is_ok()) {
-            _ if ejected.contains(&backend) => Some(State::Ejected),
-            // Only UDP flows are ever moved, so elsewhere a change in who is draining is no change.
-            [false, false] if port.protocol != Protocol::Udp => None,
-            [false, false] => (endpoint.serving || endpoint.ready).then_some(State::Draining),
-            in_lists => Some(State::Serving(in_lists)),
-        };
         ServicePort {
-            id: PortId { service: self.name.clone(), name: port.name.clone(), protocol: port.protocol },
+            pool: pools.pool(&id, lists, candidates, failing.map(|(_, backend)| *backend)),
+            id,
             cluster_ip,
             frontends,
-            pool: Pool::new(candidates.all().filter_map(|(backend, it)| Some((backend, state(backend, it)?)))),
             affinity_seconds: self.service.affinity_seconds.filter(|_| has_endpoints),
             avoids_failing,
             health_check: None,
@@ -193,18 +196,4 @@ impl Planner<'_> {
         let merged = SourceRanges::new(ranges);
         merged.ranges().iter().all(|range| range.prefix_len() > 0).then(|| merged.into())
     }
-}
-
-/// The failing backends that can go, as long as each list keeps at least half of its own.
-fn eject(lists: &[Box<[SocketAddr]>; 2], failing: impl Iterator<Item = SocketAddr>) -> BTreeSet<SocketAddr> {
-    let mut room = lists.each_ref().map(|list| list.len() / 2);
-    let mut ejected = BTreeSet::new();
-    for backend in failing {
-        let holders = || (0..2).filter(|index| lists[*index].binary_search(&backend).is_ok());
-        if holders().next().is_some() && holders().all(|index| room[index] > 0) {
-            holders().for_each(|index| room[index] -= 1);
-            ejected.insert(backend);
-        }
-    }
-    ejected
 }

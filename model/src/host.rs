@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use super::net::Family;
 use super::objects::Node;
 use super::own_node::OwnNode;
+use super::{Annotations, Lack};
 
 /// kube-proxy's iptables and nftables modes differ in a few corners. Each of Fairlead's modes follows one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,9 @@ pub struct Settings {
     pub node_hints: bool,
     /// Replaces the Node's address of its family.
     pub node_address: Option<IpAddr>,
+    /// For the Services that do not say otherwise.
+    pub defaults: Annotations,
+    pub lacks: Vec<Lack>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

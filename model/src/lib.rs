@@ -5,7 +5,9 @@
 //!
 //! The crate exists for Fairlead and its tests. Its interface is not stable.
 
+mod annotations;
 mod backends;
+mod balance;
 mod claims;
 mod fate;
 mod frontends;
@@ -19,6 +21,7 @@ pub mod objects;
 mod own_node;
 mod plan;
 mod pool;
+mod pools;
 mod ranges;
 mod reasons;
 mod relayed;
@@ -27,6 +30,8 @@ mod state;
 mod table;
 mod verdict;
 
+pub use annotations::{Algorithm, Annotations, Lack, Share, Shares};
+pub use balance::{Hashing, Tally, jhash_below};
 pub use fate::{Fate, Flow};
 pub use host::{Detector, Dialect, Host, NodePortAddresses, NodePortSelector, PodMatch, Settings};
 pub use names::{Names, Roster};
@@ -38,6 +43,7 @@ pub use plan::{
 };
 pub use pool::{List, Pool, State};
 pub use ranges::SourceRanges;
+pub use reasons::Weight;
 pub use relayed::{Listeners, Relay};
 pub use state::{Delta, Model, Update};
 pub use table::Table;

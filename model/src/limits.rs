@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use crate::Family;
 use crate::objects::{Endpoint, Service, Slice};
+use crate::{Family, Roster};
 
 /// Of external and load balancer addresses together, in one family.
 pub const MAX_EXTERNAL_FRONTENDS: usize = 65_536;
@@ -39,13 +39,13 @@ pub fn subset(slices: &[Arc<Slice>], room: usize, node: &str) -> Option<Vec<Arc<
     ranked.dedup();
     let chosen = HashSet::<_>::from_iter(ranked.get(..=room)?[..room].iter().map(|(.., address)| *address));
     let cut = |slice: &Arc<Slice>| {
-        let endpoints = slice.endpoints.iter().filter(|it| chosen.contains(&it.address)).cloned().collect();
+        let kept = Vec::from_iter(slice.named_endpoints().filter(|(it, _)| chosen.contains(&it.address)));
         Arc::new(Slice {
             service: slice.service.clone(),
             family: slice.family,
             ports: slice.ports.clone(),
-            endpoints,
-            roster: Default::default(),
+            endpoints: kept.iter().map(|(endpoint, _)| (*endpoint).clone()).collect(),
+            roster: Roster::new(kept.iter().map(|(_, names)| [&*names.pod, &names.node, &names.zone])),
         })
     };
     Some(slices.iter().map(cut).collect())

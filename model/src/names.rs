@@ -1,4 +1,4 @@
-//! The pod, node and zone of each endpoint. No packet depends on them, so they are kept small, and out of the diff.
+//! The pod, node and zone of each endpoint. Only shares depend on any, so they are kept small, and out of the diff.
 
 use std::iter::repeat_with;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -67,6 +67,10 @@ impl Roster {
 
     pub fn get(&self, position: usize) -> Names {
         self.starting_at(position).next().unwrap_or_default()
+    }
+
+    pub(crate) fn has_same_pods(&self, other: &Self) -> bool {
+        self.pods == other.pods
     }
 
     fn starting_at(&self, position: usize) -> impl Iterator<Item = Names> {

@@ -16,10 +16,30 @@ impl Notice {
     pub const RANGES_NOT_ENFORCED: &str = "SourceRangesNotEnforced";
     pub const NODE_NOT_FOUND: &str = "NodeNotFound";
     pub const NODE_WITHOUT_ADDRESS: &str = "NodeWithoutAddress";
+    pub const INVALID_ANNOTATION: &str = "InvalidAnnotation";
+    pub const UNKNOWN_ANNOTATION: &str = "UnknownAnnotation";
+    pub const INEFFECTIVE_ANNOTATION: &str = "IneffectiveAnnotation";
+    pub const UNSUPPORTED: &str = "UnsupportedByMode";
+    pub const HASH_TABLE_TOO_SMALL: &str = "HashTableTooSmall";
+    pub const HASH_TABLE_TOO_LARGE: &str = "HashTableTooLarge";
 
     pub fn leaves_something_out(&self) -> bool {
-        ![Self::UNRESTRICTED_FAMILY, Self::RANGES_NOT_ENFORCED, Self::NODE_NOT_FOUND, Self::NODE_WITHOUT_ADDRESS]
-            .contains(&self.reason)
+        let others =
+            [Self::UNRESTRICTED_FAMILY, Self::RANGES_NOT_ENFORCED, Self::NODE_NOT_FOUND, Self::NODE_WITHOUT_ADDRESS];
+        !others.contains(&self.reason) && !self.is_about_annotations()
+    }
+
+    /// The Service is served, though not as it asks.
+    pub fn is_about_annotations(&self) -> bool {
+        let reasons = [
+            Self::INVALID_ANNOTATION,
+            Self::UNKNOWN_ANNOTATION,
+            Self::INEFFECTIVE_ANNOTATION,
+            Self::UNSUPPORTED,
+            Self::HASH_TABLE_TOO_SMALL,
+            Self::HASH_TABLE_TOO_LARGE,
+        ];
+        reasons.contains(&self.reason)
     }
 
     pub fn about_service(service: &Name, reason: &'static str, message: String) -> Self {

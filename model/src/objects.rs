@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
+use super::Annotations;
 use super::names::{Names, Roster};
 use super::net::{Family, PerFamily, Protocol};
 
@@ -108,7 +109,8 @@ pub struct Service {
     pub external_local: bool,
     pub health_check_port: Option<u16>,
     pub affinity_seconds: Option<u32>,
-    pub avoids_failing: bool,
+    /// `None` if it has no valid one.
+    pub annotations: Option<Box<Annotations>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -223,7 +223,7 @@ impl Routes {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Route {
-    /// To a backend picked evenly from `list`. A client that reaches itself is masqueraded regardless.
+    /// To a backend of `list`, as the pool picks it. A client that reaches itself is masqueraded regardless.
     Forward {
         list: List,
         masquerade: bool,

@@ -2,6 +2,18 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use crate::annotations::Group;
+use crate::balance::{Filling, Member, Terms};
+use crate::{Algorithm, Hashing, Shares};
+
+/// In a slot, in place of a position.
+pub(crate) const EMPTY: u32 = u32::MAX;
+const MIN_STEERED_ROWS: usize = 32;
+
+pub(crate) fn steered_rows_for(backends: usize) -> usize {
+    backends.next_power_of_two().max(MIN_STEERED_ROWS)
+}
+
 /// The backends that a route draws from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum List {
@@ -52,36 +64,111 @@ impl Backend {
 pub struct Pool {
     /// Sorted by address.
     backends: Box<[Backend]>,
-    /// For each list, the position in `backends` of the one in each slot.
+    /// For each list, the position in `backends` of the one in each slot. A backend's weight is its number of slots.
     slots: [Box<[u32]>; 2],
+    /// `None` for a Service that asks for neither an algorithm nor shares.
+    balance: Option<Box<Balance>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Balance {
+    algorithm: Algorithm,
+    shares: Option<Shares>,
+    /// By position, if there are shares.
+    groups: Box<[Group]>,
+    hashing: [Option<Hashing>; 2],
+    /// Rows like the slots, which go before them for a budget of connections.
+    steering: [(Box<[u32]>, u32); 2],
 }
 
 impl Pool {
-    /// No address may come twice. The slots follow the order of the addresses.
+    /// No address may come twice. Each backend has one slot, in the order of the addresses.
     pub fn new(backends: impl Iterator<Item = (SocketAddr, State)>) -> Self {
         let backend = |(address, state): (SocketAddr, _)| Backend { ip: address.ip(), port: address.port(), state };
         let mut backends: Box<[Backend]> = backends.map(backend).collect();
         backends.sort_unstable_by_key(|backend| (backend.ip, backend.port));
         let slots = |list| (0..).zip(&backends).filter(|(_, it)| it.is_in(list)).map(|(at, _)| at).collect();
-        Self { slots: List::ALL.map(slots), backends }
+        Self { slots: List::ALL.map(slots), backends, balance: None }
+    }
+
+    /// Each list comes with the members by which its filling counts.
+    pub(crate) fn balanced(
+        mut self,
+        terms: &Terms<'_>,
+        lists: [(Vec<Member>, Filling); 2],
+        group: impl Fn(SocketAddr) -> Group,
+    ) -> Self {
+        let groups = self.backends.iter().filter(|_| terms.shares.is_some()).map(|it| group(it.address())).collect();
+        let mut balance =
+            Balance { algorithm: terms.algorithm, shares: terms.shares.cloned(), groups, ..Balance::default() };
+        for (list, (members, filling)) in lists.into_iter().enumerate() {
+            let positions =
+                Vec::from_iter(members.iter().map(|it| self.position(it.backend).map_or(EMPTY, |at| at as u32)));
+            let placed =
+                |slots: Vec<u32>| slots.into_iter().map(|it| *positions.get(it as usize).unwrap_or(&EMPTY)).collect();
+            (self.slots[list], balance.hashing[list]) = (placed(filling.slots), filling.hashing);
+            balance.steering[list] = filling.steering.map(|(rows, budget)| (placed(rows), budget)).unwrap_or_default();
+        }
+        self.balance = (balance != Balance::default()).then(|| balance.into());
+        self
     }
 
     /// Leaves as many backends as it can in the slots that they had `before`, so that little has to be written.
     pub(crate) fn keep_slots(&mut self, before: &Self) {
         for list in List::ALL {
-            let mut is_placed = vec![false; self.backends.len()];
-            let mut kept = vec![None; self.count(list)];
-            for (slot, address) in kept.iter_mut().zip(before.slots(list)) {
-                if let Some(position) = self.position(address).filter(|at| self.backends[*at].is_in(list)) {
-                    (*slot, is_placed[position]) = (Some(position as u32), true);
-                }
+            if self.hashing(list).is_none() {
+                self.slots[list as usize] =
+                    self.arranged(&self.slots[list as usize], before, &before.slots[list as usize]);
             }
-            let mut others = self.slots[list as usize].iter().copied().filter(|at| !is_placed[*at as usize]);
-            self.slots[list as usize] = kept.into_iter().filter_map(|slot| slot.or_else(|| others.next())).collect();
+            let rows = self.arranged(self.steered_rows(list), before, before.steered_rows(list));
+            self.balance.iter_mut().for_each(|it| it.steering[list as usize].0.clone_from(&rows));
         }
     }
 
-    /// A list is empty exactly when no route forwards to it.
+    /// The same as `slots`, in an order close to that of `former`, which are of the pool `before`.
+    fn arranged(&self, slots: &[u32], before: &Self, former: &[u32]) -> Box<[u32]> {
+        if slots.is_empty() {
+            return Box::default();
+        }
+        let (mut unplaced, mut kept) = (self.count_by_position(slots), vec![None; slots.len()]);
+        for (slot, was) in kept.iter_mut().zip(former) {
+            if let Some(position) = before.address(*was).and_then(|it| self.position(it)).filter(|at| unplaced[*at] > 0)
+            {
+                *slot = Some(position as u32);
+                unplaced[position] -= 1;
+            }
+        }
+        let mut others =
+            (0..).zip(unplaced).flat_map(|(position, count)| std::iter::repeat_n(position, count as usize));
+        kept.into_iter().filter_map(|slot| slot.or_else(|| others.next())).collect()
+    }
+
+    pub fn algorithm(&self) -> Algorithm {
+        self.balance.as_ref().map_or(Algorithm::Random, |it| it.algorithm)
+    }
+
+    pub fn asked_shares(&self) -> Option<&Shares> {
+        self.balance.as_ref()?.shares.as_ref()
+    }
+
+    /// Backends of the same group share one percentage.
+    pub fn group(&self, backend: SocketAddr) -> Option<Group> {
+        self.balance.as_ref()?.groups.get(self.position(backend)?).copied()
+    }
+
+    /// Without one, a slot is drawn at random. Only with one can a slot be empty.
+    pub fn hashing(&self, list: List) -> Option<Hashing> {
+        self.balance.as_ref()?.hashing[list as usize]
+    }
+
+    /// The client's backend under a hash, and then the others in an order that is the client's too.
+    pub fn hashed(&self, list: List, client: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+        let mut tried = self.hashing(list).into_iter().flat_map(move |hashing| hashing.slots_of(client));
+        let first = tried.find(|slot| self.in_slot(list, *slot).is_some()).unwrap_or(0);
+        (first..self.count(list)).chain(0..first).filter_map(move |slot| self.in_slot(list, slot))
+    }
+
+    /// How many slots it has. A list has none exactly when no route forwards to it.
     pub fn count(&self, list: List) -> usize {
         self.slots[list as usize].len()
     }
@@ -90,13 +177,63 @@ impl Pool {
         List::ALL.into_iter().filter(|list| self.count(*list) > 0)
     }
 
-    /// The backends of a list, by slot.
-    pub fn slots(&self, list: List) -> impl ExactSizeIterator<Item = SocketAddr> {
-        self.slots[list as usize].iter().map(|at| self.backends[*at as usize].address())
+    /// The slots of a list that are full, each with its backend.
+    pub fn slots(&self, list: List) -> impl Iterator<Item = (usize, SocketAddr)> {
+        self.slots[list as usize].iter().enumerate().filter_map(|(slot, at)| Some((slot, self.address(*at)?)))
     }
 
     pub fn in_slot(&self, list: List, slot: usize) -> Option<SocketAddr> {
-        Some(self.backends[*self.slots[list as usize].get(slot)? as usize].address())
+        self.address(*self.slots[list as usize].get(slot)?)
+    }
+
+    /// The backends of a list, by address, each with its number of slots.
+    pub fn weights(&self, list: List) -> impl Iterator<Item = (SocketAddr, u32)> {
+        let first = self.hashing(list).map_or(0, Hashing::first_slot) as usize;
+        self.weights_in(list, &self.slots[list as usize][first..])
+    }
+
+    /// The same as parts of the whole.
+    pub fn shares(&self, list: List) -> impl Iterator<Item = (SocketAddr, f64)> {
+        let total = f64::from(self.weights(list).map(|(_, slots)| slots).sum::<u32>());
+        self.weights(list).map(move |(backend, slots)| (backend, f64::from(slots) / total))
+    }
+
+    /// How many steered rows the list has while it has any, if it ever does.
+    pub fn steered_count(&self, list: List) -> Option<usize> {
+        let is_steered = self.algorithm() == Algorithm::LeastConnections && self.count(list) > 1;
+        is_steered.then(|| steered_rows_for(self.sorted(list).count()))
+    }
+
+    /// For how many connections the steered rows go before the slots, and their backends.
+    pub fn steering(&self, list: List) -> Option<(u32, impl Iterator<Item = SocketAddr>)> {
+        let (rows, budget) = &self.balance.as_ref()?.steering[list as usize];
+        (!rows.is_empty()).then(|| (*budget, rows.iter().filter_map(|at| self.address(*at))))
+    }
+
+    /// As [`Self::shares`], of the steered rows. Without those it is empty.
+    pub fn steered_shares(&self, list: List) -> impl Iterator<Item = (SocketAddr, f64)> {
+        let rows = self.steered_rows(list);
+        let weights = self.weights_in(list, rows).filter(|_| !rows.is_empty());
+        weights.map(|(backend, count)| (backend, f64::from(count) / rows.len() as f64))
+    }
+
+    fn steered_rows(&self, list: List) -> &[u32] {
+        self.balance.as_ref().map_or(&[], |it| &it.steering[list as usize].0)
+    }
+
+    fn weights_in(&self, list: List, slots: &[u32]) -> impl Iterator<Item = (SocketAddr, u32)> {
+        let members = self.backends.iter().zip(self.count_by_position(slots)).filter(move |(it, _)| it.is_in(list));
+        members.map(|(backend, count)| (backend.address(), count))
+    }
+
+    fn count_by_position(&self, slots: &[u32]) -> Vec<u32> {
+        let mut counts = vec![0; self.backends.len()];
+        slots.iter().filter(|at| **at != EMPTY).for_each(|at| counts[*at as usize] += 1);
+        counts
+    }
+
+    fn address(&self, position: u32) -> Option<SocketAddr> {
+        self.backends.get(position as usize).map(Backend::address)
     }
 
     /// The backends of a list, by address, and so whatever came and went before.
@@ -152,7 +289,7 @@ mod tests {
             let moved = before.slots(List::Cluster).zip(after.slots(List::Cluster)).filter(|(old, new)| old != new);
             assert!(moved.count() <= 1);
             assert_eq!(after.count(List::Cluster), members.len());
-            assert_eq!(BTreeSet::from_iter(after.slots(List::Cluster)), members);
+            assert_eq!(BTreeSet::from_iter(after.slots(List::Cluster).map(|it| it.1)), members);
             before = after;
         }
     }

@@ -1,29 +1,100 @@
 //! Why the plan is as it is, in the terms of the objects and the settings. Only `fairlead explain` asks.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
-use super::backends::Candidates;
+use super::backends::{Candidates, Groups};
+use super::balance::{Standing, Terms, WARM, percents};
 use super::net::Family;
-use super::objects::Endpoint;
+use super::objects::{Endpoint, Port, Slice};
 use super::plan::{Class, Frontend, FrontendKind, Route, ServicePort};
 use super::state::Model;
 use super::{List, State};
 
+/// A backend's part of a list's new connections.
+#[derive(Debug)]
+pub struct Weight {
+    pub backend: SocketAddr,
+    pub share: f64,
+    /// None, where it is simply one among equals.
+    pub reasons: Vec<String>,
+}
+
+/// What a port was planned from.
+struct Origin<'a> {
+    declared: &'a Port,
+    terms: Terms<'a>,
+    slices: Vec<Arc<Slice>>,
+}
+
+impl Origin<'_> {
+    fn candidates(&self) -> Candidates<'_> {
+        Candidates::gather(&self.slices, &Groups::of(&self.slices, self.terms.shares), self.declared)
+    }
+}
+
 impl Model {
+    fn origin(&self, port: &ServicePort) -> Option<Origin<'_>> {
+        let ((service, slices), family) = (self.objects_of(&port.id.service), Family::of(port.cluster_ip));
+        Some(Origin {
+            declared: service?.ports.iter().find(|it| it.name == port.id.name && it.protocol == port.id.protocol)?,
+            terms: Terms::new(service?, &self.settings, |_, _| {}),
+            slices: slices.iter().map(|(_, it)| it).filter(|it| it.family == family).cloned().collect(),
+        })
+    }
+
+    /// Each backend of `list`, by address.
+    pub fn weights(&self, port: &ServicePort, list: List) -> Vec<Weight> {
+        let (Some(origin), pool) = (self.origin(port), &port.pool) else { return Vec::new() };
+        let (candidates, steered) = (origin.candidates(), HashMap::<_, _>::from_iter(pool.steered_shares(list)));
+        let groups = || pool.sorted(list).map(|backend| candidates.group(backend));
+        let percents = origin.terms.shares.map(|shares| (shares, percents(shares, groups())));
+        let load = self.memory.loads.get(&(port.id.clone(), Family::of(port.cluster_ip)));
+        let weight = |(backend, usual): (SocketAddr, f64)| {
+            let group = usize::from(candidates.group(backend));
+            let of_shares = percents.map(|(shares, percents)| match shares.0.get(group) {
+                Some(share) => format!("the pods {} share {} %", share.pattern, share.percent),
+                None => format!("the other pods share {} %", percents[group]),
+            });
+            let warmth = self.memory.slow_start(&port.id.service).map_or(WARM, |it| it.warmth(backend.ip()));
+            let of_slow_start = (warmth < WARM).then(|| format!("slow start, at {} % of its weight", 10 * warmth));
+            let of_load = load.map(|load| {
+                let is_suspect = matches!(load.standing(backend), Standing::Suspect(_));
+                let remark = if is_suspect { ", and it has answered no new one of late" } else { "" };
+                format!("{} open from this node{remark}", load.last(backend).open)
+            });
+            let reasons = [of_shares, of_slow_start, of_load].into_iter().flatten().collect();
+            Weight { backend, share: steered.get(&backend).copied().unwrap_or(usual), reasons }
+        };
+        pool.shares(list).map(weight).collect()
+    }
+
+    /// Whether hints would have chosen other backends for the cluster list, had they left enough.
+    pub fn passes_over_hints(&self, port: &ServicePort) -> bool {
+        self.origin(port).filter(|it| it.terms.min_nearby > 1).is_some_and(|origin| {
+            let chosen = |least| origin.candidates().cluster(self.zone(), self.settings.node_hints, least);
+            chosen(1) != chosen(origin.terms.min_nearby)
+        })
+    }
+
     /// Each endpoint that `route` cannot lead to, and why. One whose slice lacks the port has port 0.
     pub fn exclusions(&self, port: &ServicePort, route: Route) -> Vec<(SocketAddr, &'static str)> {
-        let (Some(service), slices) = self.objects_of(&port.id.service) else { return Vec::new() };
-        let is_this = |it: &&super::objects::Port| it.name == port.id.name && it.protocol == port.id.protocol;
-        let Some(declared) = service.ports.iter().find(is_this) else { return Vec::new() };
-        let family = Family::of(port.cluster_ip);
-        let slices = Vec::from_iter(slices.iter().map(|(_, it)| it).filter(|it| it.family == family).cloned());
-        let candidates = Candidates::gather(&slices, declared);
+        let Some(origin @ Origin { terms, slices, .. }) = &self.origin(port) else { return Vec::new() };
+        let (candidates, node_hints) = (origin.candidates(), self.settings.node_hints);
         let is_too_large = self.notices().any(|it| it.object == port.id.service && it.reason == "TooLarge");
         let list = route.list().unwrap_or(if route == Route::Drop { List::Local } else { List::Cluster });
-        let by_node = candidates.for_this_node(self.settings.node_hints).is_some();
+        let by_node = candidates.for_this_node(node_hints, terms.min_nearby).is_some();
+        let chosen = match list {
+            List::Cluster => candidates.cluster(self.zone(), node_hints, terms.min_nearby),
+            List::Local => candidates.local(),
+        };
+        let with_a_share = terms.shares.map_or(chosen.clone(), |shares| candidates.with_a_share(&chosen, shares));
         let reason = |backend: &SocketAddr, endpoint: &Endpoint| match endpoint {
             _ if list == List::Local && !endpoint.local => "not local",
             _ if port.pool.state(*backend) == Some(State::Ejected) => "ejected",
+            _ if with_a_share.binary_search(backend).is_ok() && !is_too_large => "its weight is too small for a slot",
+            _ if chosen.binary_search(backend).is_ok() && !is_too_large => "its share is 0 %",
             Endpoint { ready: false, terminating: true, .. } => "terminating",
             Endpoint { ready: false, .. } => "not ready",
             _ if is_too_large => "the Service is too large",

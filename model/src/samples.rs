@@ -4,7 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::objects::{Content, Endpoint, Node, Port, Service, Slice};
-use crate::{Detector, Dialect, Family, Kind, Name, Object, PerFamily, Protocol, Settings};
+use crate::{
+    Algorithm, Annotations, Detector, Dialect, Family, Kind, Name, Object, PerFamily, Protocol, Roster, Settings,
+    Share, Shares,
+};
 
 pub fn settings() -> Settings {
     Settings {
@@ -18,6 +21,8 @@ pub fn settings() -> Settings {
         localhost_node_ports: true,
         node_hints: true,
         node_address: None,
+        defaults: Annotations::NONE,
+        lacks: Vec::new(),
     }
 }
 
@@ -48,9 +53,13 @@ pub fn service(name: &str, cluster_ip: IpAddr, port_count: u16, edit: impl FnOnc
     object(Kind::Service, name, Content::Service(Arc::new(service)))
 }
 
+/// Each pod is named after its address: `pod-10.0.0.1`.
 pub fn slice(name: &str, service: &str, port_count: u16, endpoints: impl IntoIterator<Item = Endpoint>) -> Object {
-    let (service, endpoints) = (Name::new("lab", service), endpoints.into_iter().collect());
-    let slice = Slice { service, family: Family::V4, ports: ports(port_count), endpoints, roster: Default::default() };
+    let (service, endpoints) = (Name::new("lab", service), Box::from_iter(endpoints));
+    let pods = Vec::from_iter(endpoints.iter().map(|it| format!("pod-{}", it.address)));
+    let family = endpoints.first().map_or(Family::V4, |it| Family::of(it.address));
+    let roster = Roster::new(pods.iter().map(|pod| [pod, "", ""]));
+    let slice = Slice { service, family, ports: ports(port_count), endpoints, roster };
     object(Kind::EndpointSlice, name, Content::Slice(Arc::new(slice)))
 }
 
@@ -77,6 +86,14 @@ pub fn random(mut below: impl FnMut(u8) -> u8) -> Object {
             (service.internal_local, service.external_local) = (below(2) == 0, below(2) == 0);
             service.health_check_port = Some(31_000).filter(|_| service.external_local);
             service.affinity_seconds = Some(60).filter(|_| below(3) == 0);
+            let annotations = Annotations {
+                algorithm: Algorithm::ALL.get(usize::from(below(6))).copied(),
+                hash_table_size: Some([3, 31][usize::from(below(2))]),
+                shares: Some(Shares([Share::new("*.1", 25 * below(5))].into())).filter(|_| below(2) == 0),
+                min_nearby_backends: Some(1 + u32::from(below(2))),
+                ..Annotations::NONE
+            };
+            service.annotations = Some(annotations.into()).filter(|_| below(2) == 0);
         }),
         _ => {
             let endpoints = Vec::from_iter((0..below(5)).map(|_| Endpoint {

@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ipnet::IpNet;
 
+use super::balance::{Memory, Tally, Terms};
 use super::claims::Claims;
 use super::frontends::Planner;
 use super::host::{Host, Settings};
 use super::net::{Family, PerFamily};
 use super::objects::{Content, Kind, Name, Node, Object, Service, Slice};
 use super::own_node::OwnNode;
-use super::plan::{Change, FrontendKey, ServicePort};
-use super::{Notice, Table};
+use super::plan::{Change, FrontendKey, PortId, ServicePort};
+use super::{Algorithm, Lack, Notice, Table};
 
 #[derive(Clone, Debug)]
 pub enum Update {
@@ -30,6 +32,13 @@ pub enum Update {
         backend: SocketAddr,
         fails: bool,
     },
+    /// The connections of a least-connections port have been counted. A backend that is not named has none.
+    Counted {
+        port: PortId,
+        family: Family,
+        tallies: BTreeMap<SocketAddr, Tally>,
+    },
+    Lacks(Lack),
 }
 
 /// What the updates since the last [`Model::settle`] amount to.
@@ -60,11 +69,12 @@ pub struct Model {
     slice_owners: HashMap<Name, Name>,
     claims: Claims,
     node: OwnNode,
-    node_notice: Option<Notice>,
+    node_notices: Vec<Notice>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     local_addresses: Vec<IpAddr>,
     /// The backends that fail, by the cluster IP's port, the oldest first.
     failing: HashMap<IpAddr, Vec<(SocketAddr, SocketAddr)>>,
+    pub(super) memory: Memory,
     listed: HashSet<Kind>,
     /// For each list under way, the known objects that it has not shown yet.
     unseen: HashMap<Kind, HashSet<Name>>,
@@ -83,10 +93,11 @@ impl Model {
             slice_owners: HashMap::new(),
             claims: Claims::default(),
             node: OwnNode::default(),
-            node_notice: None,
+            node_notices: Vec::new(),
             service_cidrs: BTreeMap::new(),
             local_addresses: Vec::new(),
             failing: HashMap::new(),
+            memory: Memory::default(),
             listed: HashSet::new(),
             unseen: HashMap::new(),
             dirty: HashMap::new(),
@@ -112,7 +123,22 @@ impl Model {
                 self.local_addresses = addresses;
             }
             Update::Failing { frontend, backend, fails } => self.set_failing(frontend, backend, fails),
+            Update::Counted { port, family, tallies } => self.count(port, family, &tallies),
+            Update::Lacks(lack) => {
+                self.settings.lacks.push(lack);
+                self.touch_all();
+            }
         }
+    }
+
+    /// The next [`Self::settle`] goes by this time.
+    pub fn set_time(&mut self, now: Instant) {
+        self.memory.set_time(now).for_each(|service| _ = self.dirty.entry(service.clone()).or_default());
+    }
+
+    /// When the plan changes without an update, as it does during a slow start.
+    pub fn due_at(&self) -> Option<Instant> {
+        self.memory.next_step()
     }
 
     /// Whether every kind has been listed. Until then the plan would lack Services that do exist.
@@ -128,8 +154,9 @@ impl Model {
             }
         }
         let notice = self.node.notice(&self.settings).filter(|_| self.listed.contains(&Kind::Node));
-        self.delta.notices.extend(notice.clone().filter(|_| notice != self.node_notice));
-        self.node_notice = notice;
+        let notices = Vec::from_iter(notice.into_iter().chain(self.settings.notice_of_defaults()));
+        self.delta.notices.extend(notices.iter().filter(|it| !self.node_notices.contains(it)).cloned());
+        self.node_notices = notices;
         std::mem::take(&mut self.delta)
     }
 
@@ -174,13 +201,17 @@ impl Model {
         self.entries.values().flat_map(|entry| &entry.slices).map(|(_, slice)| slice)
     }
 
+    pub(super) fn zone(&self) -> Option<&str> {
+        self.node.facts.zone.as_deref()
+    }
+
     pub(super) fn objects_of(&self, name: &Name) -> (Option<&Service>, &[(Name, Arc<Slice>)]) {
         self.entries.get(name).map_or((None, &[]), |entry| (entry.service.as_deref(), &entry.slices))
     }
 
     /// Everything that is wrong with the objects now.
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
-        self.flaws.values().chain(self.service_notices.values()).flatten().chain(&self.node_notice)
+        self.flaws.values().chain(self.service_notices.values()).flatten().chain(&self.node_notices)
     }
 
     fn known(&self, kind: Kind) -> HashSet<Name> {
@@ -244,8 +275,14 @@ impl Model {
         {
             if let Some(equal) = slice.as_ref().filter(|it| **it == entry.slices[index].1) {
                 // Its names may differ.
-                entry.slices[index].1 = equal.clone();
-                return false;
+                let former = std::mem::replace(&mut entry.slices[index].1, equal.clone());
+                let has_shares = |it: &Arc<Service>| Terms::new(it, &self.settings, |_, _| {}).shares.is_some();
+                let matters =
+                    !former.roster.has_same_pods(&equal.roster) && entry.service.as_ref().is_some_and(has_shares);
+                if matters {
+                    *self.dirty.entry(owner.clone()).or_default() += 1;
+                }
+                return matters;
             }
             let (_, former) = entry.slices.swap_remove(index);
             self.delta.former_slices.extend(is_complete.then_some(former));
@@ -276,15 +313,29 @@ impl Model {
         }
     }
 
+    fn count(&mut self, id: PortId, family: Family, tallies: &BTreeMap<SocketAddr, Tally>) {
+        let Some(planned) = self.entries.get(&id.service).map(|entry| &entry.planned[family]) else { return };
+        let Ok(pool) = planned.binary_search_by_key(&&id, |port| &port.id).map(|at| &planned[at].pool) else { return };
+        if pool.algorithm() == Algorithm::LeastConnections
+            && self.memory.loads.entry((id.clone(), family)).or_default().count(pool, id.protocol, tallies)
+        {
+            self.dirty.entry(id.service).or_default();
+        }
+    }
+
     fn set_node(&mut self, node: Arc<Node>) -> bool {
         if self.node.facts == node {
             return false;
         }
         self.node.facts = node;
+        self.touch_all();
+        true
+    }
+
+    fn touch_all(&mut self) {
         for name in self.entries.keys() {
             self.dirty.entry(name.clone()).or_default();
         }
-        true
     }
 
     /// Returns whether any port of the Service changed.
@@ -292,18 +343,24 @@ impl Model {
         let Some(entry) = self.entries.get_mut(name) else { return false };
         let mut notices = Vec::new();
         let mut changed = false;
+        let say = |reason, message| notices.push(Notice::about_service(name, reason, message));
+        let asked = entry.service.as_deref().map(|service| (service, Terms::new(service, &self.settings, say)));
+        self.memory.follow_endpoints(name, asked.as_ref().and_then(|(_, terms)| terms.slow_start), &entry.slices);
         for family in Family::ALL {
-            let ports = entry.service.as_ref().map_or_else(Vec::new, |service| {
-                let (settings, node, slices) = (&self.settings, &*self.node.facts, &entry.slices[..]);
+            let ports = asked.as_ref().map_or_else(Vec::new, |(service, terms)| {
+                let (settings, node, slices, memory) =
+                    (&self.settings, &*self.node.facts, &entry.slices[..], &self.memory);
                 let rival = |key: &_| self.claims.winner(family, key).filter(|winner| *winner != name).cloned();
                 let failing =
                     service.cluster_ips[family].and_then(|it| self.failing.get(&it)).map_or(&[][..], Vec::as_slice);
-                Planner { settings, node, family, name, service, slices, failing }.plan(rival, &mut notices)
+                Planner { settings, node, family, name, service, slices, failing, terms, memory }
+                    .plan(rival, &mut notices)
             });
             let changes = &mut self.delta.changes[family];
             let before = changes.len();
             entry.planned[family] = diff(std::mem::take(&mut entry.planned[family]), ports, changes);
             changed |= changes.len() > before;
+            self.memory.follow_ports(family, &changes[before..]);
         }
         if entry.service.is_none() && entry.slices.is_empty() {
             self.entries.remove(name);
@@ -338,9 +395,12 @@ fn diff(old: Box<[Arc<ServicePort>]>, new: Vec<ServicePort>, changes: &mut Vec<C
 fn replace_notices<K: Eq + std::hash::Hash>(
     held: &mut HashMap<K, Vec<Notice>>,
     key: K,
-    notices: Vec<Notice>,
+    mut notices: Vec<Notice>,
     delta: &mut Delta,
 ) {
+    // Both families may come to the same.
+    notices.sort();
+    notices.dedup();
     let before: HashSet<Notice> = held.remove(&key).into_iter().flatten().collect();
     delta.notices.extend(notices.iter().filter(|notice| !before.contains(notice)).cloned());
     if !notices.is_empty() {

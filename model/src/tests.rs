@@ -14,9 +14,13 @@ fn settled(objects: impl IntoIterator<Item = Object>) -> Model {
     model
 }
 
-/// The ports by id, with the slots in the order that a first start gives them.
+/// The ports by id, with the slots that are drawn at random in the order that a first start gives them.
 fn contents(table: &Table) -> BTreeMap<PortId, ServicePort> {
-    let afresh = |port: &ServicePort| ServicePort { pool: Pool::new(port.pool.all()), ..port.clone() };
+    let afresh = |port: &ServicePort| {
+        let mut port = port.clone();
+        port.pool.keep_slots(&Pool::default());
+        port
+    };
     table.ports().map(|port| (port.id.clone(), afresh(port))).collect()
 }
 
@@ -53,7 +57,7 @@ fn the_changes_always_add_up_to_a_fresh_table() {
         assert_eq!((keys.len(), HashSet::<_>::from_iter(keys)), (table.keys().len(), table.keys().collect()));
         for port in table.ports() {
             for list in List::ALL {
-                assert_eq!(BTreeSet::from_iter(port.pool.slots(list)), port.pool.sorted(list).collect());
+                assert_eq!(BTreeSet::from_iter(port.pool.slots(list).map(|it| it.1)), port.pool.sorted(list).collect());
                 assert_eq!(port.pool.count(list) > 0, port.frontends.iter().any(|it| it.routes.forwards_to(list)));
             }
         }

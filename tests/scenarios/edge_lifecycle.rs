@@ -182,7 +182,7 @@ fn a_detached_program_is_put_back(lab: &Lab<'_>) {
 fn added_and_deleted_entries_are_repaired(lab: &Lab<'_>) {
     let web = remote(lab, Tcp);
     let proxy = start(lab, &["--iptables-sync-period=5m"]);
-    let (mut frontends, mut slots) = (hash_map::<20, 8>(&proxy), hash_map::<28, 32>(&proxy));
+    let (mut frontends, mut slots) = (hash_map::<20, 16>(&proxy), hash_map::<28, 32>(&proxy));
     let mut sources: LpmTrie<_, [u8; 20], u8> = Map::LpmTrie(bpf_map(&proxy, 24, 1)).try_into().unwrap();
     let before = [frontends.keys().count(), slots.keys().count(), sources.keys().count()];
     for damage in 0..4 {

@@ -4,9 +4,11 @@
 
 #include <linux/errno.h>
 
+#include "hash.h"
 #include "rewrite.h"
 #include "route.h"
 
+#define MAX_DRAWS 32
 #define PORT_ATTEMPTS 32
 // A prime, so that the attempts do not all fall in one run of used ports.
 #define PORT_STRIDE 8191
@@ -138,11 +140,35 @@ static __always_inline bool admits(__u32 list, const struct tuple *it)
 	return bpf_map_lookup_elem(&sources, &key);
 }
 
-static __always_inline __u32 pick(struct __sk_buff *skb, struct packet *it, struct slot_key *key, __u32 count, __u64 now)
+// Leaves the slot's number in `key`.
+CHECKED_ALONE int choose_slot(struct slot_key *key, const struct frontend *frontend, const struct tuple *it)
+{
+	void *map = only_value(&slots);
+
+	if (!key || !frontend || !it || !map)
+		return 0;
+	key->index = frontend->draws ? 0 : ((__u64)bpf_get_prandom_u32() * frontend->count) >> 32;
+	struct slot_key drawn = *key;
+	for (__u32 draw = 0; draw < MAX_DRAWS && draw < frontend->draws; draw++) {
+		__u32 hash = hash_client(it, frontend->seed + draw, frontend->with_port);
+
+		drawn.index = frontend->first_slot + (((__u64)hash * (frontend->count - frontend->first_slot)) >> 32);
+		struct slot *slot = bpf_map_lookup_elem(map, &drawn);
+		// A slot that is gone belongs to a list that is being replaced, which the caller finds out.
+		if (!slot || slot->backend.port) {
+			key->index = drawn.index;
+			break;
+		}
+	}
+	return 0;
+}
+
+static __always_inline __u32 pick(struct __sk_buff *skb, struct packet *it, struct slot_key *key,
+				  const struct frontend *frontend, __u64 now)
 {
 	if (!takes_new_flows(it->tuple.ipv6, now))
 		return NO_LEASE;
-	if (!count)
+	if (!frontend->count)
 		return NOT_OFFERED;
 	void *helped_doors = only_value(&helped);
 	if (helped_doors && bpf_map_lookup_elem(helped_doors, &key->door))
@@ -152,14 +178,14 @@ static __always_inline __u32 pick(struct __sk_buff *skb, struct packet *it, stru
 	if (!admits(key->list, &it->tuple))
 		return SOURCE_RANGE;
 
-	key->index = ((__u64)bpf_get_prandom_u32() * count) >> 32;
+	choose_slot(key, frontend, &it->tuple);
 	void *map = only_value(&slots);
 	struct slot *slot = map ? bpf_map_lookup_elem(map, key) : 0;
 	if (!slot)
 		return UPDATE_UNDER_WAY;
 	struct slot picked = *slot;
 	// A hash map reuses a freed element at once. A key is never used twice, so if it is still there the copy is good.
-	if (bpf_map_lookup_elem(map, key) != slot)
+	if (bpf_map_lookup_elem(map, key) != slot || !picked.backend.port)
 		return UPDATE_UNDER_WAY;
 
 	__u32 outcome = open_flow(skb, it, &picked.backend, now);
@@ -181,18 +207,18 @@ static __always_inline bool admit(struct __sk_buff *skb, struct packet *it, __u6
 			bpf_map_delete_elem(&passed, &it->tuple);
 		return false;
 	}
-	struct frontend *frontend = find_frontend(&it->tuple, &key.door);
-	if (!frontend)
+	struct frontend *found = find_frontend(&it->tuple, &key.door);
+	if (!found)
 		return false;
-	key.list = frontend->list;
-	__u32 backends = frontend->count;
+	struct frontend frontend = *found;
+	key.list = frontend.list;
 
 	__u64 *seen = bpf_map_lookup_elem(&passed, &it->tuple);
 	if (seen && (is_tcp(&it->tuple) || now < *seen + PASSED_UDP_LIFE)) {
 		*seen = now;
 		return false;
 	}
-	__u32 outcome = pick(skb, it, &key, backends, now);
+	__u32 outcome = pick(skb, it, &key, &frontend, now);
 	count(outcome);
 	if (outcome != TAKEN)
 		bpf_map_update_elem(&passed, &it->tuple, &now, BPF_ANY);

@@ -106,6 +106,13 @@ struct frontend {
 	__u32 list;
 	// With no backend, the frontend's flows are the kernel's.
 	__u32 count;
+	// With no draws, a slot is drawn at random. Otherwise each hashes the client to one from `first_slot` on, with
+	// the next seed, until that has a backend. Slot 0 takes the rest.
+	__u32 seed;
+	__u8 draws;
+	__u8 first_slot;
+	__u8 with_port;
+	__u8 zero;
 };
 
 struct slot_key {
@@ -115,6 +122,7 @@ struct slot_key {
 };
 
 struct slot {
+	// In an empty slot its port is 0.
 	struct endpoint backend;
 	// As the packet's priority, this makes the kernel's rules pick the same backend.
 	__u32 tag;

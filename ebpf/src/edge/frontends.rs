@@ -7,7 +7,7 @@ use aya::maps::lpm_trie::Key;
 use aya::maps::{IterableMap, LpmTrie, MapData};
 use ipnet::IpNet;
 
-use super::layout::{Door, Frontend, Slot, SlotKey, Source};
+use super::layout::{Door, Draw, Frontend, Slot, SlotKey, Source};
 use crate::charge::{Baseline, Charge};
 use crate::endpoint::mapped;
 use crate::growing::Growing;
@@ -25,15 +25,16 @@ pub struct Offer {
 struct Written {
     list: u32,
     offer: Offer,
+    draw: Draw,
 }
 
 impl Written {
     fn frontend(&self) -> Frontend {
-        Frontend { list: self.list, count: self.offer.backends.len() as u32 }
+        Frontend { list: self.list, count: self.offer.backends.len() as u32, draw: self.draw }
     }
 
     fn slot_keys(&self, door: Door) -> impl Iterator<Item = SlotKey> + use<> {
-        let Frontend { list, count } = self.frontend();
+        let Frontend { list, count, .. } = self.frontend();
         (0..count).map(move |index| SlotKey { door, list, index })
     }
 
@@ -107,11 +108,16 @@ impl Frontends {
     ///
     /// After a failure the frontend is gone, and so left to the kernel.
     pub fn set(&mut self, door: Door, offer: Offer) -> Result<bool, Error> {
-        if self.written.get(&door).is_some_and(|written| written.offer == offer) {
+        self.set_with(door, offer, Draw::default())
+    }
+
+    /// The same, with a choice of how a flow finds its slot.
+    pub fn set_with(&mut self, door: Door, offer: Offer, draw: Draw) -> Result<bool, Error> {
+        if self.written.get(&door).is_some_and(|written| written.offer == offer && written.draw == draw) {
             return Ok(false);
         }
         self.last_list = self.last_list.wrapping_add(1);
-        let new = Written { list: self.last_list, offer };
+        let new = Written { list: self.last_list, offer, draw };
         let result = self.write(door, &new);
         self.audit.iter_mut().for_each(|audit| _ = audit.doors.remove(&door));
         if let Some(old) = self.written.insert(door, new) {
@@ -137,7 +143,7 @@ impl Frontends {
 
     /// The number of the frontend's list, and its backends as the kernel has them, each with its flows so far.
     pub fn read(&self, door: Door) -> (u32, Vec<(SocketAddr, u64)>) {
-        let Ok(Frontend { list, count }) = self.frontends.map.get(&door, 0) else { return (0, Vec::new()) };
+        let Ok(Frontend { list, count, .. }) = self.frontends.map.get(&door, 0) else { return (0, Vec::new()) };
         let slots = (0..count).map_while(|index| self.slots.map.get(&SlotKey { door, list, index }, 0).ok());
         (list, slots.map(|slot| (slot.backend.into(), slot.connections)).collect())
     }

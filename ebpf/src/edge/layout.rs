@@ -1,6 +1,7 @@
 //! The types of bpf/edge/types.h. Both sides assert the sizes.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
 
 use crate::endpoint::{Endpoint, mapped};
 
@@ -116,6 +117,27 @@ impl Door {
 pub struct Frontend {
     pub list: u32,
     pub count: u32,
+    pub draw: Draw,
+}
+
+/// How a flow finds its slot. The default draws one at random.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Draw {
+    seed: u32,
+    draws: u8,
+    first_slot: u8,
+    with_port: u8,
+    zero: u8,
+}
+
+impl Draw {
+    /// Hashes the client as nftables' `jhash` does, to a slot from `first_slot` on, once for each of at most 32 seeds.
+    ///
+    /// The first of those slots that has a backend counts, and else slot 0. A backend with port 0 stands for none.
+    pub fn hashed(seeds: Range<u32>, first_slot: u8, with_port: bool) -> Self {
+        Self { seed: seeds.start, draws: seeds.len().min(32) as u8, first_slot, with_port: with_port.into(), zero: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -157,6 +179,6 @@ pub struct Lease {
 
 const _: () = assert!(size_of::<Tuple>() == 40 && size_of::<Leg>() == 168 && size_of::<Retirement>() == 64);
 const _: () = assert!(size_of::<Door>() == 20 && size_of::<SlotKey>() == 28 && size_of::<Slot>() == 32);
-const _: () = assert!(size_of::<Frontend>() == 8 && size_of::<Source>() == 20);
+const _: () = assert!(size_of::<Frontend>() == 16 && size_of::<Source>() == 20);
 const _: () = assert!(size_of::<Device>() == 36 && size_of::<Lease>() == 24);
 crate::sys::plain_data!(Tuple, Leg, Retirement, Door, Frontend, SlotKey, Slot, Source, Device, Lease);

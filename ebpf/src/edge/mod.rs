@@ -22,7 +22,7 @@ use nix::time::{ClockId, clock_gettime};
 pub use self::flows::{Entry, Flows, Kind, Phase, each_pinned_flow};
 pub use self::frontends::{Frontends, Offer};
 pub use self::hooks::{Hook, Hooks};
-pub use self::layout::{Door, FLOW_OUTCOMES, PACKET_OUTCOMES};
+pub use self::layout::{Door, Draw, FLOW_OUTCOMES, PACKET_OUTCOMES};
 use crate::endpoint::mapped;
 use crate::growing::Growing;
 use crate::{Error, program};

@@ -23,10 +23,11 @@ pub enum Outcome {
     PodRoutes,
     Lockdown,
     NodeRules,
+    Algorithm,
 }
 
 impl Outcome {
-    pub const NAMES: [(Self, &'static str); 14] = [
+    pub const NAMES: [(Self, &'static str); 15] = [
         (Self::Translated, "translated"),
         (Self::OutputHook, "output_hook"),
         (Self::OnLoopback, "pod_loopback"),
@@ -41,6 +42,7 @@ impl Outcome {
         (Self::PodRoutes, "pod_routes"),
         (Self::Lockdown, "lockdown"),
         (Self::NodeRules, "node_rules"),
+        (Self::Algorithm, "algorithm"),
     ];
 }
 

@@ -129,7 +129,9 @@ impl Agent {
             serve::probe_socket::spawn(path, health.clone()).map_err(cannot("listen on --probe-socket"))?;
         }
 
-        let (model, families) = (Arc::new(RwLock::new(Model::new(config.settings.clone()))), node::families());
+        let mut model = Model::new(config.settings.clone());
+        builder.lack().into_iter().for_each(|lack| model.apply(Update::Lacks(lack)));
+        let (model, families) = (Arc::new(RwLock::new(model)), node::families());
         let (mut lanes, mut beside) = (Vec::new(), PerFamily::<Vec<_>>::default());
         for &family in &families {
             let stages = builder.stages(family, health.clone());
@@ -185,9 +187,14 @@ impl Agent {
         config.tuning.apply();
         self.role.send_replace(Role::Writing);
         self.reporter.announce(false, "Starting", format!("Fairlead serves Services in {} mode", config.mode.name()));
-        if config.replaces_ipvs && config.mode == Mode::Nftables {
-            let message = "the ipvs mode is served by the nftables mode, without IPVS's schedulers; a roll-back to IPVS needs fairlead --cleanup";
-            self.reporter.announce(true, "IPVSDeprecation", message.into());
+        if config.replaces_ipvs || config.ipvs_scheduler.is_some() {
+            let scheduler =
+                config.ipvs_scheduler.as_ref().map(|outcome| format!(", and {outcome}")).unwrap_or_default();
+            let message = format!(
+                "the ipvs mode is served by the {} mode{scheduler}; a roll-back to IPVS needs fairlead --cleanup",
+                config.mode.name()
+            );
+            self.reporter.announce(true, "IPVSDeprecation", message);
         }
         let (view, sweeper, reporter) = (self.view.clone(), self.sweeper.clone(), self.reporter.clone());
         let take_over = handover::TakeOver { view, sweeper, reporter };

@@ -105,7 +105,7 @@ fn text_of(option: &Opt, value: &Value) -> Result<Option<String>, &'static str> 
         (Kind::Gates, Value::Object(gates)) => {
             gates.iter().map(|(name, on)| format!("{name}={on}")).collect::<Vec<_>>().join(",")
         }
-        (Kind::Text | Kind::Fields, _) => return Err("a string; put it in quotes"),
+        (Kind::Text | Kind::Fields | Kind::Pair, _) => return Err("a string; put it in quotes"),
         (Kind::Duration, _) => return Err("a duration with a unit, such as 30s"),
         (Kind::Bool, _) => return Err("true or false, without quotes"),
         (Kind::Integer | Kind::Number, _) => return Err("a number, without quotes"),
@@ -165,7 +165,7 @@ fn fields(text: impl Fn(&Opt) -> String) -> impl Iterator<Item = (&'static Opt, 
             Kind::Number => json!(text.parse::<f64>().ok()),
             Kind::List => list(&text),
             Kind::Gates => json!(values::gates(&text).ok()),
-            Kind::Text | Kind::Duration | Kind::Fields | Kind::Any => json!(text),
+            Kind::Text | Kind::Duration | Kind::Fields | Kind::Pair | Kind::Any => json!(text),
         };
         (option, value)
     })

@@ -25,6 +25,7 @@ fn argument(option: &Opt) -> Arg {
         Kind::Bool => argument.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
         Kind::List | Kind::Gates => argument.value_name("LIST").action(ArgAction::Append),
         Kind::Fields => argument.value_name("YAML").action(ArgAction::Append).allow_hyphen_values(true),
+        Kind::Pair => argument.value_name("KEY=VALUE").action(ArgAction::Append),
         Kind::Integer | Kind::Number => argument.value_name("NUMBER").allow_hyphen_values(true),
         Kind::Duration => argument.value_name("DURATION").allow_hyphen_values(true),
         Kind::Text | Kind::Any => argument.value_name("TEXT").allow_hyphen_values(true),

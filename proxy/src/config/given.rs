@@ -18,6 +18,10 @@ pub const OVERRIDE_VARIABLE: &str = "FAIRLEAD_CONFIG_OVERRIDE";
 pub struct Given {
     /// By flag, or by field if there is none: the text, and where it stood.
     texts: HashMap<&'static str, (String, String)>,
+    /// Their values may hold commas, so they are not joined.
+    pub service_defaults: Vec<String>,
+    /// Whether the mode is ipvs, or was before an override chose another.
+    pub names_ipvs: bool,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -43,6 +47,8 @@ impl Given {
         {
             given.merge(file);
         }
+        given.service_defaults = flags::repeated(matches, "service-default").cloned().collect();
+        given.names_ipvs = given.text("proxy-mode") == "ipvs";
         let mode = variable(MODE_VARIABLE).filter(|mode| !mode.is_empty());
         let of_flags = flags::repeated(matches, "config-override").map(|text| (text.clone(), "--config-override"));
         for (text, origin) in of_flags.chain(variable(OVERRIDE_VARIABLE).map(|text| (text, OVERRIDE_VARIABLE))) {
@@ -52,6 +58,7 @@ impl Given {
             }
         }
         given.texts.extend(mode.map(|mode| ("proxy-mode", (mode, MODE_VARIABLE.into()))));
+        given.names_ipvs |= given.text("proxy-mode") == "ipvs";
         given.check_the_inert();
         given
     }

@@ -1,6 +1,8 @@
 //! One validated [`Config`], made from flags and a file before anything on the node is touched.
 
+pub mod annotations;
 mod choices;
+mod defaults;
 pub mod file;
 mod flags;
 pub mod follow;
@@ -15,7 +17,7 @@ use std::time::Duration;
 
 use ::ebpf::edge::Hook;
 use clap::ArgMatches;
-use model::{Detector, Dialect, NodePortSelector, Settings};
+use model::{Annotations, Detector, Dialect, NodePortSelector, Settings};
 use serde_json::Value;
 
 pub use self::choices::{Encoding, Mode, Scope, Variant};
@@ -49,6 +51,8 @@ pub struct Config {
     pub mode: Mode,
     /// Whether the mode stands in for ipvs.
     pub replaces_ipvs: bool,
+    /// What has become of `ipvs.scheduler`, in words.
+    pub ipvs_scheduler: Option<String>,
     pub source: Source,
     pub settings: Settings,
     pub hold_node_ports: bool,
@@ -132,7 +136,8 @@ fn config(given: &mut Given) -> Option<Config> {
     let modes: Vec<_> = Mode::ALL.iter().map(|mode| (mode.name(), *mode)).chain([("ipvs", Mode::Nftables)]).collect();
     let mode = given.parse("proxy-mode", |text| one_of(text, &modes)).unwrap_or_default();
     let replaces_ipvs = given.text("proxy-mode") == "ipvs";
-    let (task, source, settings) = (task(given), source(given), settings(given, mode, replaces_ipvs));
+    let (defaults, ipvs_scheduler) = defaults::read(given, mode);
+    let (task, source, settings) = (task(given), source(given), settings(given, mode, replaces_ipvs, defaults));
     let (ebpf, listening, tuning) = (ebpf(given, mode), listening(given), tuning(given));
     let hold_node_ports = given.parse("hold-node-ports", boolean);
     let port_range = given.parse("proxy-port-range", PortRange::parse);
@@ -149,6 +154,7 @@ fn config(given: &mut Given) -> Option<Config> {
         task: task?,
         mode,
         replaces_ipvs,
+        ipvs_scheduler,
         source: source?,
         settings: settings?,
         hold_node_ports: hold_node_ports?,
@@ -208,7 +214,7 @@ fn source(given: &mut Given) -> Option<Source> {
     Some(Source::Api { kubeconfig: path(given, "kubeconfig"), master: master?, encoding: encoding? })
 }
 
-fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool) -> Option<Settings> {
+fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool, defaults: Annotations) -> Option<Settings> {
     let node_name = given.parse("hostname-override", node_name);
     let detector = detector(given);
     let masquerade_all = given.parse("masquerade-all", boolean);
@@ -233,6 +239,8 @@ fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool) -> Option<Settin
         localhost_node_ports: if mode == Mode::Iptables { localhost? } else { relays_localhost == Some(true) },
         node_hints: node_hints != Some(false),
         node_address: node_address?,
+        defaults,
+        lacks: defaults::lacks(mode),
     })
 }
 

@@ -12,6 +12,8 @@ pub enum Kind {
     Gates,
     /// Some fields of the file, in YAML. The flag may be repeated.
     Fields,
+    /// A key and its value. The flag may be repeated.
+    Pair,
     /// Has no effect here, and takes several forms upstream.
     Any,
 }
@@ -78,6 +80,7 @@ options! {
         "iptables-min-sync-period" "*.minSyncPeriod" Duration "0s" "The shortest time between two writes to the kernel";
         "ipvs-sync-period" "ipvs.syncPeriod" Duration "30s" "The sync period when the mode is ipvs";
         "ipvs-min-sync-period" "ipvs.minSyncPeriod" Duration "0s" "The minimum sync period when the mode is ipvs";
+        "ipvs-scheduler" "ipvs.scheduler" Text "" "When the mode is ipvs, Services get the algorithm that is nearest to this scheduler";
         "healthz-bind-address" "healthzBindAddress" Text "0.0.0.0:10256" "Where /healthz, /livez and /readyz are served";
         "metrics-bind-address" "metricsBindAddress" Text "127.0.0.1:10249" "Where /metrics, /proxyMode and /configz are served";
         "healthz-port" "" Integer "10256";
@@ -111,6 +114,7 @@ options! {
         "ebpf-edge-hook" "" Text "tc" "Where the edge path runs: tc, xdp, or clsact for classic tc also where the kernel has tcx";
         "ebpf-edge-udp" "" Bool "false" "Let the edge path forward UDP too";
         "ebpf-edge-max-flows" "" Integer "262144" "How many flows the edge path carries at once. Further ones go through netfilter";
+        "service-default" "" Pair "" "What a Service gets if it lacks the annotation fairlead/KEY, such as algorithm=hash. May be repeated";
         "service-metrics" "" Bool "false" "Count connections by Service port and backend, and rejects and drops by Service";
         "probe-socket" "" Text "" "Answer `fairlead ready` at this path, also while standing by";
         "v" "logging.verbosity" Integer "0" "Log verbosity. From 4, every sync and sweep is logged";
@@ -130,7 +134,6 @@ options! {
         "" "clientConnection.acceptContentTypes" Text "";
         "profiling" "enableProfiling" Bool "false";
         "show-hidden-metrics-for-version" "showHiddenMetricsForVersion" Text "";
-        "ipvs-scheduler" "ipvs.scheduler" Text "";
         "ipvs-exclude-cidrs" "ipvs.excludeCIDRs" List "";
         "ipvs-strict-arp" "ipvs.strictARP" Bool "false";
         "ipvs-tcp-timeout" "ipvs.tcpTimeout" Duration "0s";

@@ -14,7 +14,7 @@ use crate::stages::{iptables, socket};
 use reports::{Report, table};
 
 /// Those that bear on the rules.
-pub const FLAGS: [&str; 18] = [
+pub const FLAGS: [&str; 20] = [
     "manifests",
     "config",
     "config-override",
@@ -33,6 +33,8 @@ pub const FLAGS: [&str; 18] = [
     "proxy-port-range",
     "ebpf-socket-scope",
     "service-metrics",
+    "service-default",
+    "ipvs-scheduler",
 ];
 /// Without a range the kernel chooses the relay's ports, and these stand for them.
 const SOME_PORTS: std::ops::RangeInclusive<u16> = 32_768..=60_999;

@@ -87,3 +87,7 @@ pub fn raise_descriptor_limit() -> u64 {
     let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap_or((1024, 1024));
     if setrlimit(RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft }
 }
+
+pub fn thread_cpu_time() -> std::time::Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Into::into).unwrap_or_default()
+}

@@ -64,16 +64,16 @@ impl Totals {
                     port.backends().map(|it| (it, totals.by_backend.get(&it).copied().unwrap_or(0))).collect();
 
                 let in_rules = port.frontends.iter().filter_map(|frontend| survey.get(&frontend.key)).flatten();
-                // Under a relay, the rules count connections to its listeners.
-                let in_rules =
-                    in_rules.filter(|it| port.listeners.is_none() || !matches!(it.outcome, Outcome::Connected(_)));
                 let before = std::mem::take(&mut totals.seen);
-                for &Count { outcome, value, identity } in in_rules.chain(&status.counts) {
+                let counts =
+                    in_rules.map(|it| (it, status.counts_all)).chain(status.counts.iter().map(|it| (it, false)));
+                for (&Count { outcome, value, identity }, is_repeated) in counts {
                     let new = before.get(&identity).and_then(|last| value.checked_sub(*last)).unwrap_or(value);
                     match outcome {
                         _ if value == 0 || totals.seen.insert(identity, value).is_some() => {}
                         Outcome::Rejected => refusals[0] += new,
                         Outcome::Dropped => refusals[1] += new,
+                        Outcome::Connected(_) if is_repeated => {}
                         Outcome::Connected(backend) => {
                             totals.connections += new;
                             totals.by_backend.entry(backend).and_modify(|total| *total += new);

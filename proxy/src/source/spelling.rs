@@ -16,7 +16,11 @@ const SERVICE: &[Place] = &[
     TOP,
     METADATA,
     ("metadata.labels", "service.kubernetes.io/service-proxy-name"),
-    ("metadata.annotations", "fairlead/avoid-failing-backends"),
+    (
+        "metadata.annotations",
+        "fairlead/algorithm fairlead/hash-table-size fairlead/shares fairlead/slow-start fairlead/min-nearby-backends \
+         fairlead/avoid-failing-backends",
+    ),
     (
         "spec",
         "type ports clusterIP clusterIPs externalIPs externalName externalTrafficPolicy internalTrafficPolicy \

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use model::{Family, Model, PerFamily};
+use model::{Family, Lack, Model, PerFamily};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tracing::{info, warn};
@@ -12,7 +12,8 @@ use super::edge::{Edge, Keeper};
 use super::flows::{Flows, Sweeper};
 use super::iptables::{self, Commands, Iptables, Readers, Writes, accounting};
 use super::listeners::{HealthChecks, HeldPorts};
-use super::nftables::{Kernel, Nftables, Options};
+use super::nftables::{Kernel, ModuleCheck, Nftables, Options, WITH_STICKY_CHAINS};
+use super::recount::Recount;
 use super::relay::{Listeners, Loopback, Relay};
 use super::socket::{Socket, Sockets};
 use super::survey::Surveyor;
@@ -41,6 +42,9 @@ pub struct Builder<'a> {
     pub history: Arc<History>,
     pub relay: Option<Arc<Relay>>,
     writer: Writer,
+    has_sticky_chains: bool,
+    module_check: ModuleCheck,
+    recount: Recount,
     sockets: Option<Sockets>,
     pub edge: Option<Arc<Keeper>>,
     /// Held ports may use an eighth of the descriptors in each family, and the relay five eighths.
@@ -53,7 +57,7 @@ enum Writer {
 }
 
 impl<'a> Builder<'a> {
-    /// Failing backends are reported to `sink`. Without one this is a mere check.
+    /// What the stages find out for the model goes to `sink`. Without one this is a mere check.
     pub async fn new(config: &'a Config, metrics: Arc<Metrics>, sink: Option<Sink>) -> Result<Self, Error> {
         let empty = Model::new(config.settings.clone());
         let tables = PerFamily::from_fn(|family| Arc::new(RwLock::new(empty.table(family))));
@@ -63,6 +67,12 @@ impl<'a> Builder<'a> {
             Mode::Iptables => iptables(config, &metrics).await?,
             _ => Writer::Nftables(Arc::new(Mutex::new(Kernel::open_monitored()?))),
         };
+        let has_sticky_chains = match &writer {
+            Writer::Nftables(kernel) => node::in_user_namespace() && kernel.lock().forbids_writing_packets(),
+            Writer::Iptables(..) => false,
+        };
+        let module_check = ModuleCheck::new(sink.clone(), config.mode != Mode::Userspace);
+        let recount = Recount::new(tables.clone(), sink.clone());
         let (mut sockets, mut edge) = (None, None);
         if config.mode == Mode::Ebpf && may_load_programs(config, &metrics) {
             if config.ebpf.scope != Scope::None {
@@ -73,7 +83,26 @@ impl<'a> Builder<'a> {
         let eighth = node::raise_descriptor_limit() as usize / 8;
         let has_relay = config.mode == Mode::Userspace || relays_loopback(config);
         let relay = has_relay.then(|| Relay::start(config, metrics.clone(), 5 * eighth)).transpose()?;
-        Ok(Self { config, metrics, tables, sweeper, history, relay, writer, sockets, edge, eighth })
+        Ok(Self {
+            config,
+            metrics,
+            tables,
+            sweeper,
+            history,
+            relay,
+            writer,
+            has_sticky_chains,
+            module_check,
+            recount,
+            sockets,
+            edge,
+            eighth,
+        })
+    }
+
+    /// What the model must know before it plans. The relay keeps affinity itself, but the rules stand in for it.
+    pub fn lack(&self) -> Option<Lack> {
+        self.has_sticky_chains.then_some(WITH_STICKY_CHAINS)
     }
 
     pub fn surveyor(&self) -> Surveyor {
@@ -97,6 +126,8 @@ impl<'a> Builder<'a> {
         let beside = [
             relay(config.mode == Mode::Userspace).map(|relay| shared(Listeners::new(relay, family, config.port_range))),
             Some(shared(Flows::new(self.sweeper.clone()))),
+            (config.mode != Mode::Iptables).then(|| shared(self.module_check.clone())),
+            matches!(config.mode, Mode::Nftables | Mode::Ebpf).then(|| shared(self.recount.clone())),
             self.sockets.clone().map(|sockets| shared(Socket::new(sockets, family))),
             self.edge.clone().map(|keeper| shared(Edge::new(keeper, family))),
             relay(relays_loopback(config)).map(|relay| shared(Loopback::new(relay))),
@@ -121,7 +152,9 @@ impl<'a> Builder<'a> {
             }
             Writer::Nftables(kernel) => {
                 let edge_ports = self.edge.as_ref().map(|keeper| keeper.settings.ports);
-                Box::new(Nftables::new(kernel.clone(), family, Options { edge_ports, ..Options::of(self.config) }))
+                let options =
+                    Options { edge_ports, has_sticky_chains: self.has_sticky_chains, ..Options::of(self.config) };
+                Box::new(Nftables::new(kernel.clone(), family, options))
             }
         }
     }

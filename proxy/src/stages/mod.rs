@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Rules | `iptables`, `nftables` |
 //! | Shortcuts | `socket`, `edge`, `relay` |
-//! | Flows | `flows` |
+//! | Flows | `flows`, `recount` |
 //! | Listeners | `listeners` |
 
 mod builder;
@@ -15,6 +15,7 @@ pub mod iptables;
 mod listeners;
 mod monitor;
 pub mod nftables;
+mod recount;
 pub mod relay;
 pub mod socket;
 pub mod survey;
@@ -164,6 +165,8 @@ pub struct PortStatus {
     pub map_differs: bool,
     /// Connections that the rules do not count.
     pub counts: Vec<Count>,
+    /// Whether those are all, so that the rules' own counts of connections must not be added.
+    pub counts_all: bool,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -17,7 +17,7 @@ impl Shortfalls {
             {
                 shortfalls.push((feature, *reason, *message));
             } else if !all.contains(&Support::Offers) {
-                shortfalls.push((feature, "UnsupportedByMode", what_it_needs(feature)));
+                shortfalls.push((feature, Notice::UNSUPPORTED, what_it_needs(feature)));
             }
         }
         Self(shortfalls)

@@ -65,7 +65,8 @@ impl SyncLoop {
         let (finished, mut read_backs) = mpsc::unbounded_channel::<Ended>();
         let (started, mut not_before, mut has_begun) = (Timestamp::now(), Instant::now(), false);
         loop {
-            let due = self.lanes.iter().filter_map(Lane::due_at).chain(self.inbox.oldest_unplanned()).min();
+            let next_plan = self.inbox.oldest_unplanned().or(self.model.read().due_at());
+            let due = self.lanes.iter().filter_map(Lane::due_at).chain(next_plan).min();
             let until_due = due.filter(|_| has_begun).map(|at| at.max(not_before) - Instant::now());
             let (mut updates, mut ended) = (Vec::new(), Vec::new());
             runtime.block_on(async {
@@ -92,7 +93,8 @@ impl SyncLoop {
             if role == Role::StandingBy || !self.model.read().is_complete() {
                 self.stand_by();
             } else if Instant::now() >= not_before {
-                if !has_begun || self.inbox.oldest_unplanned().is_some() {
+                let is_due = self.model.read().due_at().is_some_and(|at| at <= Instant::now());
+                if !has_begun || self.inbox.oldest_unplanned().is_some() || is_due {
                     self.plan(std::mem::replace(&mut has_begun, true));
                 }
                 self.step(&finished);
@@ -133,6 +135,7 @@ impl SyncLoop {
     fn stand_by(&mut self) {
         let mut model = self.model.write();
         if model.is_complete() {
+            model.set_time(Instant::now());
             self.metrics.skipped_updates.inc_by(model.settle().skipped);
             self.health.listed(model.is_node_eligible());
         }
@@ -141,6 +144,7 @@ impl SyncLoop {
 
     /// Hands the lanes what the updates amount to. At first that is everything, also what came while standing by.
     fn plan(&mut self, has_begun: bool) {
+        self.model.write().set_time(Instant::now());
         let mut delta = self.model.write().settle();
         let (model, received) = (self.model.read(), self.inbox.oldest_unplanned().unwrap_or_else(Instant::now));
         self.metrics.skipped_updates.inc_by(delta.skipped);

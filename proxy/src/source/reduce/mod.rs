@@ -1,5 +1,6 @@
 //! Reduces API objects to the model's: applies the API's defaults, and leaves out what no packet could notice.
 
+mod annotations;
 mod flaws;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,6 @@ const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
-const AVOID_FAILING_ANNOTATION: &str = "fairlead/avoid-failing-backends";
 const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
@@ -114,11 +114,7 @@ fn read_service(service: &api::Service, flaws: &mut Flaws) -> Option<Service> {
         external_local,
         health_check_port: health_check_port.filter(|_| external_local && service_type == "LoadBalancer"),
         affinity_seconds: read_affinity(spec, flaws),
-        avoids_failing: service
-            .metadata
-            .annotations
-            .get(AVOID_FAILING_ANNOTATION)
-            .is_some_and(|text| flaws.choice(AVOID_FAILING_ANNOTATION, text, &["false", "true"]) == Some("true")),
+        annotations: annotations::read(&service.metadata.annotations, &mut flaws.warnings),
     })
 }
 

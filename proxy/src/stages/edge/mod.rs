@@ -12,9 +12,10 @@ mod wiring;
 mod xdp;
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ebpf::edge::{Door as MapKey, Offer};
+use ebpf::edge::{Door as MapKey, Draw};
 use model::{Change, Family, Frontend, FrontendKey, FrontendKind, Host, Protocol, ServicePort, Table};
 
 pub use self::bequest::hand_flows_to_conntrack;
@@ -27,6 +28,10 @@ use super::flows::stranded_by;
 use super::nftables::tags;
 use super::survey::{Count, Outcome};
 use super::{Drift, Error, PortStatus, Stage, audit_in_steps};
+
+/// The default leaves a frontend to the rules.
+#[derive(Default)]
+struct Offer(ebpf::edge::Offer, Draw);
 
 pub struct Edge {
     /// Shared by both families, as a device has one program.
@@ -55,10 +60,18 @@ impl Edge {
     fn offer(&self, port: &ServicePort, frontend: &Frontend) -> Offer {
         let Ok(list) = terms(port, frontend) else { return Offer::default() };
         let anyone = || vec![ipnet::IpNet::new_assert(self.family.unspecified(), 0)];
-        Offer {
-            backends: port.pool.slots(list).enumerate().map(|(slot, backend)| (backend, tags::of_slot(slot))).collect(),
+        let (hashing, nobody) = (port.pool.hashing(list), SocketAddr::new(self.family.unspecified(), 0));
+        // The rules come to the same slot by the same hash, and need no tag.
+        let tag = |slot| if hashing.is_some() { 0 } else { tags::of_slot(slot) };
+        let slot = |slot| (port.pool.in_slot(list, slot).unwrap_or(nobody), tag(slot));
+        let offer = ebpf::edge::Offer {
+            backends: (0..port.pool.count(list)).map(slot).collect(),
             sources: frontend.allowed_sources.as_ref().map_or_else(anyone, |list| list.ranges().to_vec()),
-        }
+        };
+        Offer(
+            offer,
+            hashing.map(|it| Draw::hashed(it.seeds(), it.first_slot() as u8, it.with_port)).unwrap_or_default(),
+        )
     }
 
     fn offers<'a>(&self, ports: impl Iterator<Item = &'a Arc<ServicePort>>) -> Vec<(MapKey, Offer)> {
@@ -83,7 +96,7 @@ impl Edge {
                 let keeps_all = |new: &ServicePort| {
                     new.frontends.contains(frontend)
                         && terms(new, frontend).is_ok()
-                        && old.pool.slots(list).all(|backend| new.pool.has(list, backend))
+                        && old.pool.sorted(list).all(|backend| new.pool.has(list, backend))
                 };
                 withdrawn.extend((!new.is_some_and(keeps_all)).then(|| (key, Offer::default())));
             }
@@ -98,7 +111,7 @@ impl Edge {
             let unwanted = Vec::from_iter(former.into_iter().filter(|key| !wanted.contains(key)));
             unwanted.iter().for_each(|key| frontends.remove(*key));
             // One failure must not leave the others as they were.
-            let results = Vec::from_iter(offers.into_iter().map(|(key, offer)| frontends.set(key, offer)));
+            let results = Vec::from_iter(offers.into_iter().map(|(key, it)| frontends.set_with(key, it.0, it.1)));
             results.into_iter().try_fold(!unwanted.is_empty(), |wrote, result| Ok(wrote | result?))
         });
         written.unwrap_or(Ok(false))
@@ -166,7 +179,7 @@ impl Stage for Edge {
     fn status(&self, port: &ServicePort, status: &mut PortStatus) {
         for (key, frontend) in self.known(port).into_iter().filter(|(_, it)| it.kind != FrontendKind::ClusterIp) {
             let (list, slots) = self.keeper.with_frontends(|frontends| frontends.read(key)).unwrap_or_default();
-            let offered = self.offer(port, frontend).backends;
+            let offered = self.offer(port, frontend).0.backends;
             status.map_differs |= slots.iter().map(|slot| slot.0).ne(offered.iter().map(|slot| slot.0));
             let account = match terms(port, frontend) {
                 Ok(_) => self.keeper.describe(key),
@@ -175,7 +188,7 @@ impl Stage for Edge {
             status.at_edge.extend((!offered.is_empty()).then_some(frontend.key));
             status.shortcuts.push((frontend.key, format!("the edge path: {account}")));
             let count = |(backend, flows)| Count::new(Outcome::Connected(backend), flows, (key, list));
-            status.counts.extend(slots.into_iter().map(count));
+            status.counts.extend(slots.into_iter().filter(|(backend, _)| backend.port() != 0).map(count));
         }
     }
 }

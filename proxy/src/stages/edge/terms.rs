@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use ebpf::edge::Door as MapKey;
-use model::{Change, Family, Frontend, FrontendKey, FrontendKind, List, Route, Routes, ServicePort, Table};
+use model::{Algorithm, Change, Family, Frontend, FrontendKey, FrontendKind, List, Route, Routes, ServicePort, Table};
 
 use super::helpers::Helpers;
 
@@ -19,6 +19,8 @@ pub fn terms(port: &ServicePort, frontend: &Frontend) -> Result<List, &'static s
         route @ Route::Forward { list, masquerade: true } if frontend.routes == Routes::uniform(route) => {
             if port.affinity_seconds.is_some() {
                 Err("of sessionAffinity")
+            } else if port.pool.algorithm() == Algorithm::LeastConnections {
+                Err("least-connections counts in conntrack")
             } else if frontend.allowed_sources.as_ref().is_some_and(|it| it.ranges().len() > MAX_SOURCE_RANGES) {
                 Err("it has more than 64 source ranges")
             } else {

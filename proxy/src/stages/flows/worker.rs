@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use model::{Family, Fate, Flow, FrontendKey, PerFamily, Protocol, Table};
-use nix::time::{ClockId, clock_gettime};
 use tracing::{debug, warn};
 
 use super::Sweeper;
@@ -14,6 +13,7 @@ use super::late_replies::{BusyFlows, LateReplies};
 use super::pace::Pace;
 use crate::history::{History, MovedFlows};
 use crate::metrics::Metrics;
+use crate::node::thread_cpu_time;
 
 /// An unanswered connect is cleared after one to two of these: later than a live backend would answer, and before
 /// the client's first retransmission at one second. It also bounds how often TCP churn walks the table.
@@ -42,10 +42,6 @@ enum Work {
     KnownFlows,
 }
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
-}
-
 /// The frontend of a flow that is to be forgotten, if that is among those which are due.
 fn stale(table: &Table, protocol: Protocol, path: Path, answered: bool, due: &Due) -> Option<FrontendKey> {
     let (destination, server) = path;
@@ -66,14 +62,14 @@ impl Worker {
 
     pub fn run(mut self) {
         loop {
-            let (work, started, cpu) = (self.wait_for_work(), Instant::now(), cpu_time());
+            let (work, started, cpu) = (self.wait_for_work(), Instant::now(), thread_cpu_time());
             let has_dumped = matches!(work, Work::Dumps(_));
             match work {
                 Work::Dumps(sweeps) => self.dump(sweeps),
                 // The next dump makes up for a failure.
                 Work::KnownFlows => _ = self.sweep_known(),
             }
-            self.pace.worked(started, cpu_time().saturating_sub(cpu));
+            self.pace.worked(started, thread_cpu_time().saturating_sub(cpu));
             let rest = self.pace.rest(Instant::now());
             self.is_pressed = if has_dumped { rest >= LONG_REST } else { !rest.is_zero() };
             if !self.is_pressed && self.known.take().is_some() {

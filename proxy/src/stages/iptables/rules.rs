@@ -183,20 +183,24 @@ fn list_rules(port: &ServicePort, list: List) -> Vec<String> {
             .iter()
             .map(move |backend| dnat(recent(&format!("--update --seconds {seconds} --reap"), backend), backend))
     });
-    let picks = backends.iter().zip((1..=backends.len()).rev()).map(|(backend, left)| {
-        let remember = port.affinity_seconds.map(|_| recent("--set", backend)).unwrap_or_default();
-        dnat(format!("{}{remember}", one_in(left)), backend)
+    let mut left = port.pool.count(list) as u32;
+    let picks = port.pool.weights(list).map(|(backend, weight)| {
+        let remember = port.affinity_seconds.map(|_| recent("--set", &backend)).unwrap_or_default();
+        let test = chance(weight, left);
+        left -= weight;
+        dnat(format!("{test}{remember}"), &backend)
     });
     remembered.chain(picks).collect()
 }
 
 /// The kernel keeps a probability in 31 bits, and prints what it kept.
-fn one_in(count: usize) -> String {
+fn chance(weight: u32, total: u32) -> String {
     const SCALE: f64 = (1u64 << 31) as f64;
-    match count {
-        1 => String::new(),
-        _ => format!(" -m statistic --mode random --probability {:.11}", (SCALE / count as f64).round() / SCALE),
+    if weight == total {
+        return String::new();
     }
+    let probability = (SCALE * f64::from(weight) / f64::from(total)).round() / SCALE;
+    format!(" -m statistic --mode random --probability {probability:.11}")
 }
 
 fn frontend_test(FrontendKey { address, protocol, port }: &FrontendKey) -> String {

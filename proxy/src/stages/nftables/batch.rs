@@ -13,7 +13,7 @@ use nix::libc;
 
 use super::expressions::{compile, nfproto};
 use super::ffi::Attribute::{Bytes, Register, Text, U32, U64};
-use super::ffi::{self, Encoder};
+use super::ffi::{self, Custom, Encoder};
 use super::kernel::{nfta, request};
 use super::set_types::{Declaration, len_of, user_data};
 use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
@@ -25,6 +25,7 @@ pub type Signature = [u8; 12];
 pub const SIGNED: [u8; 4] = [0xf1, 2, b'F', b'L'];
 
 const TABLE_OWNER: u32 = 2;
+const COUNTER: Custom = Custom(c"counter", &[]);
 
 /// The order in which messages are sent, whatever the order of the calls.
 #[derive(Clone, Copy)]
@@ -42,6 +43,7 @@ enum Section {
 #[derive(Clone, Debug)]
 pub enum Part {
     Chain(String),
+    Set(Set),
     /// With the element, if the message has only one.
     Elements(Set, Option<Box<Element>>),
     Other(String),
@@ -51,6 +53,7 @@ impl std::fmt::Display for Part {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Chain(name) => write!(f, "chain {name}"),
+            Self::Set(set) => write!(f, "set {}", set.name()),
             Self::Elements(set, _) => write!(f, "elements of {}", set.name()),
             Self::Other(what) => f.write_str(what),
         }
@@ -155,14 +158,16 @@ impl Batch {
         if let Values::Fields(fields) = set.values() {
             object = object.with(NFTNL_SET_DATA_LEN, U32(len_of(fields, self.family)));
         }
-        if declaration.counts {
-            object.count();
+        match set {
+            Set::Budgets(..) => object.attach(Custom(c"limit", &budget(1))),
+            _ if declaration.has_expression => object.attach(COUNTER),
+            _ => {}
         }
         if set.is_dynamic() {
             object = object.with(NFTNL_SET_DESC_SIZE, U32(AFFINITY_CAPACITY));
         }
         let message = ffi::SetMessage::Declaration(&object, nfproto(self.family));
-        self.push(Section::Declarations, MsgType::Add, &message, Part::Other(format!("set {}", set.name())));
+        self.push(Section::Declarations, MsgType::Add, &message, Part::Set(set));
     }
 
     pub fn add_chain(&mut self, chain: &Chain) {
@@ -275,10 +280,11 @@ impl Batch {
                 let code = if matches!(verdict, Verdict::Jump(_)) { libc::NFT_JUMP } else { libc::NFT_GOTO };
                 object = object.with(NFTNL_SET_ELEM_VERDICT, U32(code as u32)).with(NFTNL_SET_ELEM_CHAIN, Text(chain));
             }
+            Value::Budget(packets) => object.attach(Custom(c"limit", &budget(*packets))),
             Value::None | Value::Verdict(_) => {}
         }
         if adding && self.counts && element.set.counts() {
-            object.count();
+            object.attach(COUNTER);
         }
         let (key, table) = ((element.set, adding), self.table_name);
         let elements = self.waiting.entry(key).or_insert_with(|| set_object(table, element.set));
@@ -321,6 +327,11 @@ impl Batch {
 /// No name from the kernel or from Fairlead holds a NUL.
 pub fn c_string(name: &str) -> CString {
     CString::new(name).unwrap_or_default()
+}
+
+/// A limit begins with its whole burst, and this one hardly ever regains any.
+fn budget(packets: u32) -> [(u32, ffi::Attribute<'static>); 3] {
+    [(NFTNL_EXPR_LIMIT_RATE, U64(1)), (NFTNL_EXPR_LIMIT_UNIT, U64(3600)), (NFTNL_EXPR_LIMIT_BURST, U32(packets))]
 }
 
 fn set_object(table: &str, set: Set) -> ffi::Set {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ebpf::edge::Ports;
 use model::{Class, Family, Host, List, NodePortAddresses, PodMatch, Route, Routes, SourceRanges};
 
+use super::draw::{Draw, RANDOM_DRAWS};
 use super::sets::{Element, KeyForm, Packed, Set};
 use super::sticky_chains::{self, StickyChain};
 use super::syntax::Field::*;
@@ -13,9 +14,9 @@ use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets
 use super::{Options, gate, presence, sources, tags};
 
 /// An empty chain that names the version of the table's layout.
-pub const LAYOUT_MARKER: &str = "layout-3";
+pub const LAYOUT_MARKER: &str = "layout-4";
 /// The layouts that are brought up to date in place. The first has other hooks, and other types of keys.
-pub const KNOWN_LAYOUTS: [&str; 3] = [LAYOUT_MARKER, "layout-2", "layout-1"];
+pub const KNOWN_LAYOUTS: [&str; 4] = [LAYOUT_MARKER, "layout-3", "layout-2", "layout-1"];
 
 // The first NAT binding skips later chains. Other programs, and kube-proxy, translate at -100 and at 100.
 const GATED_DNAT_PRIORITY: i32 = -101;
@@ -24,8 +25,6 @@ const SNAT_PRIORITY: i32 = 101;
 /// All nat chains run together at 100, whatever their order among themselves.
 const AFTER_SNAT_PRIORITY: i32 = 101;
 
-/// More than half of the slots are full, so at most one connection in 65,536 falls back to slot 0.
-const DRAWS: usize = 16;
 /// Where the usual range of NodePorts ends.
 const ABOVE_NODE_PORTS: u16 = 32_768;
 
@@ -41,10 +40,10 @@ pub enum SharedChain {
     Entry(Shape),
     /// Drops whoever is not in this list.
     Sources(Arc<SourceRanges>),
-    /// Draws a backend from this many slots.
-    Pick(KeyForm, List, u32),
-    /// Finds the client's remembered backend, or draws one from this many slots.
-    Recall(List, u32),
+    /// Draws a backend.
+    Pick(KeyForm, List, Draw),
+    /// Finds the client's remembered backend, or draws one.
+    Recall(List, Draw),
     /// Records the client's backend for this many seconds.
     Remember(u32),
     /// Does the work of the last two for one list, where rules may not write to packets.
@@ -60,17 +59,22 @@ pub struct Shape {
     /// Whether each list has a listener of the relay, which goes before its backends.
     pub relayed: bool,
     pub routes: Routes,
-    /// Each list's length rounded up to a power of two, or 0 if no route leads to it.
-    pub slots: [u32; 2],
+    /// For each list that a route leads to.
+    pub draws: [Draw; 2],
+    /// What goes before those while the frontend has a budget.
+    pub steered: [Option<Draw>; 2],
     /// The id of each list's [`StickyChain`], if it has one.
     pub sticky_chains: [Option<u64>; 2],
 }
 
 impl Shape {
     /// The chain that chooses a backend from `list`.
-    pub fn chooser(&self, list: List) -> SharedChain {
-        let slots = self.slots[list as usize];
-        if self.sticky { SharedChain::Recall(list, slots) } else { SharedChain::Pick(self.form, list, slots) }
+    pub fn chooser(&self, list: List, draw: Draw) -> SharedChain {
+        if self.sticky { SharedChain::Recall(list, draw) } else { SharedChain::Pick(self.form, list, draw) }
+    }
+
+    pub fn draws(&self, list: List) -> impl Iterator<Item = Draw> + use<> {
+        [self.draws[list as usize]].into_iter().chain(self.steered[list as usize])
     }
 
     pub fn name(&self) -> String {
@@ -84,7 +88,8 @@ impl Shape {
                 Route::Forward { list, masquerade } => {
                     let suffix = if masquerade { "-masq" } else { "" };
                     let own = self.sticky_chains[list as usize].map(|id| format!("-{id:016x}")).unwrap_or_default();
-                    format!("/{class}-{}{}{suffix}{own}", list.name(), self.slots[list as usize])
+                    let draws = String::from_iter(self.draws(list).map(Draw::name));
+                    format!("/{class}-{}{draws}{suffix}{own}", list.name())
                 }
                 Route::Drop => format!("/{class}-drop"),
                 Route::Reject => format!("/{class}-reject"),
@@ -113,12 +118,20 @@ impl Shape {
                         let to_listener = Translate(Lookup(key, Set::Backends(self.form, list)));
                         rules.push([rule.clone(), vec![presence::HAS_TOKEN, to_listener]].concat());
                     }
-                    rule.extend(masquerade.then_some(SetMark(host.masquerade_mark)));
-                    rule.extend(
-                        self.sticky.then(|| Load(Source, Lookup(self.form.key(), Set::StickyPorts(self.form)))),
-                    );
-                    let own = self.sticky_chains[list as usize].map(sticky_chains::name);
-                    rule.push(goto(&own.unwrap_or_else(|| self.chooser(list).name())));
+                    let onward = |draw| {
+                        let own = self.sticky_chains[list as usize].map(sticky_chains::name);
+                        (masquerade.then_some(SetMark(host.masquerade_mark)).into_iter())
+                            .chain(
+                                self.sticky.then(|| Load(Source, Lookup(self.form.key(), Set::StickyPorts(self.form)))),
+                            )
+                            .chain([goto(&own.unwrap_or_else(|| self.chooser(list, draw).name()))])
+                    };
+                    if let Some(steered) = self.steered[list as usize] {
+                        rules.push(
+                            counted(&rule, Set::Budgets(self.form, list)).into_iter().chain(onward(steered)).collect(),
+                        );
+                    }
+                    rule.extend(onward(self.draws[list as usize]));
                 }
                 Route::Drop => {
                     rules.push(counted(&rule, Set::Dropped(self.form)));
@@ -143,8 +156,10 @@ impl Shape {
 /// What an entry chain's name says of the elements that go with its frontends.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reach {
-    /// As in [`Shape`].
+    /// How many slots each list can have.
     pub slots: [u32; 2],
+    /// How many steered rows either can have.
+    pub steered: u32,
     pub sticky: bool,
     pub relayed: bool,
 }
@@ -154,11 +169,13 @@ impl Reach {
     pub fn of(entry_chain: &str) -> Self {
         /// Another program may have made the name up.
         const MAX_SLOTS: u32 = 1 << 20;
-        let has = |word| entry_chain.split(['/', '-']).any(|it| it == word);
-        let slots =
-            |list: List| entry_chain.split(['/', '-']).find_map(|it| it.strip_prefix(list.name())?.parse().ok());
+        let words = || entry_chain.split(['/', '-']);
+        let has = |word| words().any(|it| it == word);
+        let number =
+            |word| words().filter_map(|it| it.strip_prefix(word)?.parse().ok()).max().unwrap_or(0).min(MAX_SLOTS);
         Self {
-            slots: List::ALL.map(|it| slots(it).unwrap_or(0).min(MAX_SLOTS)),
+            slots: List::ALL.map(|list| number(list.name())),
+            steered: number("steered"),
             sticky: has("sticky"),
             relayed: has("relayed"),
         }
@@ -170,8 +187,8 @@ impl SharedChain {
         match self {
             Self::Entry(shape) => shape.name(),
             Self::Sources(list) => sources::chain_name(sources::id(list)),
-            Self::Pick(form, list, slots) => format!("pick/{}-{}{slots}", form.name(), list.name()),
-            Self::Recall(list, slots) => format!("recall/{}{slots}", list.name()),
+            Self::Pick(form, list, draw) => format!("pick/{}-{}{}", form.name(), list.name(), draw.name()),
+            Self::Recall(list, draw) => format!("recall/{}{}", list.name(), draw.name()),
             Self::Remember(seconds) => format!("remember/{seconds}s"),
             Self::Sticky(chain) => sticky_chains::name(chain.id()),
         }
@@ -183,22 +200,35 @@ impl SharedChain {
     }
 
     fn draw_name(&self) -> Option<String> {
-        matches!(self, Self::Pick(.., 2..) | Self::Recall(_, 2..)).then(|| self.name() + "/draw")
+        matches!(self, Self::Pick(.., Draw::Random(2..)) | Self::Recall(_, Draw::Random(2..)))
+            .then(|| self.name() + "/draw")
+    }
+
+    /// The sets that its rules name and that not every table has.
+    pub fn budgets(&self) -> Vec<Set> {
+        let Self::Entry(Shape { form, steered, .. }) = self else { return Vec::new() };
+        List::ALL
+            .into_iter()
+            .filter(|list| steered[*list as usize].is_some())
+            .map(|list| Set::Budgets(*form, list))
+            .collect()
     }
 
     pub fn chains(&self, host: &Host, options: Options) -> Vec<Chain> {
         let rules = match *self {
             Self::Entry(shape) => shape.rules(host),
             Self::Sources(ref list) => sources::rules(list),
-            Self::Pick(form, list, slots) => {
+            Self::Pick(form, list, draw) => {
                 let translate = |slot| Translate(Lookup([form.key(), vec![slot]].concat(), Set::Backends(form, list)));
-                let tagged =
-                    options.edge_ports.map(|_| vec![PriorityIs(0xffff_0000, tags::MAJOR), translate(TaggedSlot)]);
-                return self.drawing(Vec::from_iter(tagged), slots, |slot| vec![translate(slot)]);
+                let tagged = options
+                    .edge_ports
+                    .filter(|_| matches!(draw, Draw::Random(_)))
+                    .map(|_| vec![PriorityIs(0xffff_0000, tags::MAJOR), translate(TaggedSlot)]);
+                return self.drawing(Vec::from_iter(tagged), draw, |slot| vec![translate(slot)]);
             }
-            Self::Recall(list, slots) => {
+            Self::Recall(list, draw) => {
                 let load = |slot| Load(Destination, Lookup(vec![Source, slot], Set::StickySlots(list)));
-                return self.drawing(recall(host.family, list), slots, |slot| vec![load(slot), goto(STICKY_DELIVER)]);
+                return self.drawing(recall(host.family, list), draw, |slot| vec![load(slot), goto(STICKY_DELIVER)]);
             }
             Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Some(Destination), seconds)]],
             Self::Sticky(ref chain) => chain.rules(host.family),
@@ -208,12 +238,16 @@ impl SharedChain {
 
     /// Draws until a slot is full. A packet that straddles a commit may find none, and must not leave untranslated.
     ///
-    /// The kernel walks a whole map for each new rule that names it, so the draws share one rule, in a chain of its own.
-    fn drawing(&self, mut rules: Vec<Rule>, slots: u32, attempt: impl Fn(Field) -> Rule) -> Vec<Chain> {
-        let draw = self.draw_name().map(|name| Chain::plain(&name, vec![attempt(Slot(slots))]));
-        rules.extend(draw.iter().flat_map(|draw| vec![vec![jump(&draw.name)]; DRAWS]));
-        rules.extend([attempt(Slot(1)), vec![DROP]]);
-        draw.into_iter().chain([Chain::plain(&self.name(), rules)]).collect()
+    /// The kernel walks a whole map for each new rule that names it, so random draws share one rule, in a chain of its own.
+    fn drawing(&self, mut rules: Vec<Rule>, draw: Draw, attempt: impl Fn(Field) -> Rule) -> Vec<Chain> {
+        let shared = match draw {
+            Draw::Random(slots) => self.draw_name().map(|name| Chain::plain(&name, vec![attempt(Slot(slots))])),
+            _ => None,
+        };
+        rules.extend(shared.iter().flat_map(|chain| vec![vec![jump(&chain.name)]; RANDOM_DRAWS]));
+        rules.extend(draw.single_tries().into_iter().chain([Slot(1)]).map(attempt));
+        rules.push(vec![DROP]);
+        shared.into_iter().chain([Chain::plain(&self.name(), rules)]).collect()
     }
 }
 

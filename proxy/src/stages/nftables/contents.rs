@@ -1,6 +1,6 @@
 //! What one family's table should hold, and how a change alters that. Nothing here talks to the kernel.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -64,7 +64,8 @@ impl Contents {
     }
 
     pub fn sets(&self) -> impl Iterator<Item = Set> + use<> {
-        self.options.sets()
+        let budgets = BTreeSet::from_iter(self.shared_chains.used().flat_map(|chain| chain.budgets()));
+        self.options.sets().chain(budgets)
     }
 
     /// `ports` are those that it has been given.
@@ -112,6 +113,8 @@ impl Contents {
         added.into_iter().for_each(|listener| edits.add(&guard(listener)));
         removed.into_iter().for_each(|listener| edits.delete(&guard(listener)));
         let (added, removed) = self.shared_chains.settle();
+        // To declare a set that is there does nothing. An empty one costs nothing, so it stays.
+        BTreeSet::from_iter(added.iter().flat_map(SharedChain::budgets)).into_iter().for_each(|set| edits.add_set(set));
         for chain in added {
             ranges_of(&chain, &mut |element| edits.add(&element));
             chain.chains(&self.host, self.options).iter().for_each(|chain| edits.add_chain(chain));

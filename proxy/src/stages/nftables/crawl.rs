@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use model::{Family, List};
 
 use super::chains::Reach;
+use super::draw::FIRST_STEERED_SLOT;
 use super::elements::Visit;
 use super::kernel::Outline;
 use super::presence::LISTENER_SLOT;
@@ -57,6 +58,13 @@ impl Crawl<'_> {
                     }
                 }
             })?;
+            // Steered rows are within reach only while there is a budget.
+            let mut with_budget = HashSet::new();
+            for list in List::ALL {
+                read(&mut self, Set::Budgets(form, list), None, &mut |element| _ = with_budget.insert(element.key))?;
+            }
+            let without_budget = frontends.iter_mut().chain(&mut sticky).filter(|(key, _)| !with_budget.contains(*key));
+            without_budget.for_each(|(_, reach)| reach.steered = 0);
             let frontends = Vec::from_iter(frontends);
             for list in List::ALL {
                 read(&mut self, Set::Backends(form, list), Some(slots(&frontends, list)), &mut |_| {})?;
@@ -69,10 +77,10 @@ impl Crawl<'_> {
         }
         let (ids, family) = (Vec::from_iter(ids), self.family);
         for list in List::ALL {
-            let mut pairs = Vec::new();
+            let mut pairs = HashSet::new();
             read(&mut self, Set::StickySlots(list), Some(slots(&ids, list)), &mut |element| {
                 if let (Some(id), Value::Data(token)) = (element.key.read(family).tag(), &element.value) {
-                    pairs.push(Packed::default().tag(family, id).bytes(token.as_bytes()));
+                    pairs.insert(Packed::default().tag(family, id).bytes(token.as_bytes()));
                     tokens.insert(*token);
                 }
             })?;
@@ -106,6 +114,7 @@ impl Crawl<'_> {
 /// Makes `all` cover the slots of both.
 fn widen(all: &mut Reach, other: &Reach) {
     all.slots = [0, 1].map(|list| all.slots[list].max(other.slots[list]));
+    all.steered = all.steered.max(other.steered);
     (all.sticky, all.relayed) = (all.sticky && other.sticky, all.relayed || other.relayed);
 }
 
@@ -115,7 +124,11 @@ type Keys<'a> = (usize, Box<dyn Iterator<Item = Packed> + 'a>);
 fn slots(roots: &[Root], list: List) -> Keys<'_> {
     let numbers = move |reach: &Reach| {
         let count = reach.slots[list as usize];
-        (0..if reach.sticky { 0 } else { count }).chain((reach.relayed && count > 0).then_some(LISTENER_SLOT))
+        let steered = FIRST_STEERED_SLOT..FIRST_STEERED_SLOT + if count > 0 { reach.steered } else { 0 };
+        (0..count)
+            .chain(steered)
+            .take(if reach.sticky { 0 } else { usize::MAX })
+            .chain((reach.relayed && count > 0).then_some(LISTENER_SLOT))
     };
     let keys = roots.iter().flat_map(move |(key, reach)| numbers(reach).map(|slot| key.slot(slot as usize)));
     (roots.iter().map(|(_, reach)| numbers(reach).count()).sum(), Box::new(keys))

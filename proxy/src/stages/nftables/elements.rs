@@ -106,10 +106,17 @@ fn elements_of(family: Family, set: Set) -> Request {
 
 fn each_in(message: Attributes<'_>, set: Set, visit: &mut impl Visit) {
     for (_, element) in message.get(nfta::ELEMENTS).unwrap_or_default().iter() {
-        let counter = element.get(nfta::ELEMENT_EXPRESSION).and_then(|it| it.get(nfta::EXPRESSION_DATA));
+        let counter = expression(element, "counter");
         let packets = counter.and_then(|it| it.get(nfta::COUNTER_PACKETS)?.array()).map(u64::from_be_bytes);
         parse_element(set, element).into_iter().for_each(|element| visit(element, packets));
     }
+}
+
+fn expression<'a>(element: Attributes<'a>, name: &str) -> Option<Attributes<'a>> {
+    let found = element.get(nfta::ELEMENT_EXPRESSION)?;
+    found
+        .get(nfta::EXPRESSION_DATA)
+        .filter(|_| found.get(nfta::EXPRESSION_NAME).and_then(Attributes::text) == Some(name))
 }
 
 fn parse_element(set: Set, element: Attributes<'_>) -> Option<Element> {
@@ -126,6 +133,7 @@ fn parse_element(set: Set, element: Attributes<'_>) -> Option<Element> {
         let timeout = time(nfta::ELEMENT_TIMEOUT).unwrap_or(0).max(left);
         Value::Expiring(Box::new(Expiring { data: packed(nfta::ELEMENT_DATA), timeout, left }))
     });
-    let value = expiring.or_else(|| packed(nfta::ELEMENT_DATA).map(Value::Data)).or_else(verdict);
+    let budget = || Some(Value::Budget(expression(element, "limit")?.get(nfta::LIMIT_BURST)?.be_u32()?));
+    let value = expiring.or_else(budget).or_else(|| packed(nfta::ELEMENT_DATA).map(Value::Data)).or_else(verdict);
     Some(Element { set, key: packed(nfta::ELEMENT_KEY)?, value: value.unwrap_or(Value::None) })
 }

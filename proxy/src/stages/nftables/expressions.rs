@@ -1,6 +1,7 @@
 //! From statements to the kernel's expressions, in the form that `nft` itself would send, so that it can list them.
 
 use std::ffi::CStr;
+use std::ops::Range;
 
 use ipnet::IpNet;
 use model::Family;
@@ -10,6 +11,7 @@ use nftnl::{ProtoFamily, Rule};
 use nix::libc;
 
 use super::batch::c_string;
+use super::draw::FIRST_STEERED_SLOT;
 use super::ffi::Attribute::{self, Text, U8, U32, U64};
 use super::ffi::Custom;
 use super::sets::Packed;
@@ -20,6 +22,8 @@ use super::tags;
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 /// Beyond the longest concatenation.
 const SPARE_REGISTER: u32 = REGISTER + 12;
+/// Beyond the longest key that ends in a slot, with room for an address and a port.
+const CLIENT_REGISTER: u32 = REGISTER + 8;
 const VERDICT_REGISTER: u32 = libc::NFT_REG_VERDICT as u32;
 
 // From linux/netfilter/nf_tables.h and its neighbours, where the libc crate lacks them.
@@ -195,18 +199,23 @@ impl Compiler<'_, '_> {
                 Field::Slot(slots) => self.random(slots, 0, register),
                 Field::Constant(number) => self.random(1, number, register),
                 Field::SourceHash(seed) => {
-                    self.load(&[Field::OriginalSource], SPARE_REGISTER);
-                    self.hash(Field::OriginalSource.len(self.family), u32::MAX, seed, register);
+                    let end = self.load(&[Field::OriginalSource], SPARE_REGISTER);
+                    self.hash(SPARE_REGISTER..end, 0..u32::MAX, seed, register);
                 }
                 Field::TaggedSlot => {
                     self.meta(libc::NFT_META_PRIORITY, NFTNL_EXPR_META_DREG, SPARE_REGISTER);
-                    self.hash(4, tags::SLOTS, tags::SEED, register);
+                    self.hash(SPARE_REGISTER..SPARE_REGISTER + 1, 0..tags::SLOTS, tags::SEED, register);
                 }
+                Field::HashedSlot(hashing, seed) => {
+                    let (end, first) = (self.load(Field::of_client(hashing), CLIENT_REGISTER), hashing.first_slot());
+                    self.hash(CLIENT_REGISTER..end, first..first + hashing.rows, seed, register);
+                }
+                Field::SteeredSlot(rows) => self.random(rows, FIRST_STEERED_SLOT, register),
                 Field::SourcePrefix(len) => {
                     assert_eq!(register, REGISTER, "only a key's first field can be masked");
                     self.load_prefix(Field::Source, len);
                 }
-                Field::Source | Field::Destination | Field::Port | Field::Raw { .. } => {
+                Field::Source | Field::Destination | Field::Port | Field::SourcePort | Field::Raw { .. } => {
                     self.payload(field, &[(NFTNL_EXPR_PAYLOAD_DREG, U32(register))]);
                 }
             }
@@ -225,16 +234,17 @@ impl Compiler<'_, '_> {
         self.add(c"numgen", attributes);
     }
 
-    /// Hashes `len` bytes of the spare register into `register`.
-    fn hash(&mut self, len: u32, modulus: u32, seed: u32, register: u32) {
+    /// Hashes the `input` registers to one of `results`, in `register`.
+    fn hash(&mut self, input: Range<u32>, results: Range<u32>, seed: u32, register: u32) {
         let attributes = [
-            (NFTNL_EXPR_HASH_SREG, U32(SPARE_REGISTER)),
+            (NFTNL_EXPR_HASH_SREG, U32(input.start)),
             (NFTNL_EXPR_HASH_DREG, U32(register)),
-            (NFTNL_EXPR_HASH_LEN, U32(len)),
-            (NFTNL_EXPR_HASH_MODULUS, U32(modulus)),
+            (NFTNL_EXPR_HASH_LEN, U32(4 * (input.end - input.start))),
+            (NFTNL_EXPR_HASH_MODULUS, U32(results.end - results.start)),
             (NFTNL_EXPR_HASH_SEED, U32(seed)),
         ];
-        self.add(c"hash", attributes);
+        let offset = (results.start > 0).then_some((NFTNL_EXPR_HASH_OFFSET, U32(results.start)));
+        self.add(c"hash", attributes.into_iter().chain(offset));
     }
 
     /// Writes an address, and keeps the IP, TCP and UDP checksums right.
@@ -253,6 +263,7 @@ impl Compiler<'_, '_> {
         let (source, destination) = address_offsets(self.family);
         let (base, offset) = match field {
             Field::Port => (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2),
+            Field::SourcePort => (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0),
             Field::Raw { offset, .. } => (libc::NFT_PAYLOAD_NETWORK_HEADER, offset),
             Field::Source => (libc::NFT_PAYLOAD_NETWORK_HEADER, source),
             _ => (libc::NFT_PAYLOAD_NETWORK_HEADER, destination),

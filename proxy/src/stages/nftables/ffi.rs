@@ -97,29 +97,32 @@ object!(Expression, nftnl_expr, nftnl_expr_alloc(name), nftnl_expr_set, nftnl_ex
 /// An expression by its name and attributes.
 pub struct Custom<'a>(pub &'a CStr, pub &'a [(u32, Attribute<'a>)]);
 
-impl nftnl::expr::Expression for Custom<'_> {
-    fn to_expr(&self, _: &nftnl::Rule<'_>) -> NonNull<sys::nftnl_expr> {
+impl Custom<'_> {
+    /// For a parent, which frees it from now on.
+    fn give_away(&self) -> NonNull<sys::nftnl_expr> {
         let expression = self.1.iter().fold(Expression::new(self.0), |it, (kind, value)| it.with(*kind, *value));
-        // The rule frees it from now on.
         std::mem::ManuallyDrop::new(expression).0
     }
 }
 
+impl nftnl::expr::Expression for Custom<'_> {
+    fn to_expr(&self, _: &nftnl::Rule<'_>) -> NonNull<sys::nftnl_expr> {
+        self.give_away()
+    }
+}
+
 impl Element {
-    pub fn count(&mut self) {
-        let counter = std::mem::ManuallyDrop::new(Expression::new(c"counter"));
+    pub fn attach(&mut self, expression: Custom<'_>) {
+        let expression = expression.give_away().as_ptr();
         // SAFETY: both are live. For this attribute libnftnl takes the pointer itself, and frees it with the element.
-        unsafe {
-            sys::nftnl_set_elem_set(self.0.as_ptr(), sys::NFTNL_SET_ELEM_EXPR as u16, counter.0.as_ptr().cast(), 0)
-        };
+        unsafe { sys::nftnl_set_elem_set(self.0.as_ptr(), sys::NFTNL_SET_ELEM_EXPR as u16, expression.cast(), 0) };
     }
 }
 
 impl Set {
-    pub fn count(&mut self) {
-        let counter = std::mem::ManuallyDrop::new(Expression::new(c"counter"));
+    pub fn attach(&mut self, expression: Custom<'_>) {
         // SAFETY: both are live, and the set frees the expression from now on.
-        unsafe { sys::nftnl_set_add_expr(self.0.as_ptr(), counter.0.as_ptr()) }
+        unsafe { sys::nftnl_set_add_expr(self.0.as_ptr(), expression.give_away().as_ptr()) }
     }
 
     pub fn push(&mut self, element: Element) {

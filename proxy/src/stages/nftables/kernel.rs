@@ -49,6 +49,7 @@ pub(super) mod nfta {
     pub const IMMEDIATE_DATA: u16 = 2;
     pub const EXPRESSION_DATA: u16 = 2;
     pub const COUNTER_PACKETS: u16 = 2;
+    pub const LIMIT_BURST: u16 = 3;
 }
 
 /// The echo of a batch up to this long fits the queue of notifications many times over.
@@ -155,7 +156,7 @@ impl Kernel {
                 key_type: number(set, nfta::SET_KEY_TYPE).unwrap_or(0),
                 key_len: number(set, nfta::SET_KEY_LEN).unwrap_or(0),
                 value_type: number(set, nfta::SET_DATA_TYPE),
-                counts: set.get(nfta::SET_EXPRESSION).is_some(),
+                has_expression: set.get(nfta::SET_EXPRESSION).is_some(),
             };
             outline.sets.insert(name(set, nfta::SET_NAME), declaration);
             outline.sizes.extend(number(set, nfta::SET_COUNT).map(|size| (name(set, nfta::SET_NAME), size as usize)));

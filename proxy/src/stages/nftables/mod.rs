@@ -6,6 +6,7 @@ mod batch;
 mod chains;
 mod contents;
 mod crawl;
+mod draw;
 mod edits;
 mod elements;
 mod expressions;
@@ -29,6 +30,7 @@ mod tables;
 pub mod tags;
 mod text;
 mod trace;
+mod trials;
 
 use std::collections::HashSet;
 use std::io;
@@ -49,6 +51,7 @@ use self::sets::Set;
 pub use self::survey::{relay_listeners, survey};
 pub use self::text::render;
 pub use self::trace::{Sighting, Traced, Tracer};
+pub use self::trials::{ModuleCheck, WITH_STICKY_CHAINS};
 use super::{Drift, Purpose, ReadBack, Repair, Rules, Stage, Support};
 use crate::config::{Config, Mode};
 
@@ -95,6 +98,7 @@ impl Options {
         Self { relay: config.mode == Mode::Userspace, counts: config.service_metrics, ..Self::default() }
     }
 
+    /// Those that the table always has.
     fn sets(self) -> impl Iterator<Item = Set> {
         Set::all().chain(self.has_sticky_chains.then_some(Set::Clients))
     }
@@ -168,9 +172,6 @@ impl Rules for Nftables {
     fn read_back(&mut self, table: &Table, purpose: Purpose) -> ReadBack {
         self.was_touched = self.look(table, false) == Drift::Damaged;
         let kernel = &mut *self.kernel.lock();
-        if self.contents.is_none() && crate::node::in_user_namespace() {
-            self.options.has_sticky_chains = kernel.forbids_writing_packets(self.family);
-        }
         kernel.monitor.iter_mut().for_each(|monitor| monitor.comparing(self.family));
         std::mem::take(&mut self.stop).store(true, Ordering::Relaxed);
         (self.journal, self.unrepaired) = ((purpose == Purpose::Audit).then(Journal::default), None);

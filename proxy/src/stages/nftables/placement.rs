@@ -9,6 +9,7 @@ use model::{Family, Frontend, List, Relay, Route, ServicePort};
 
 use super::chains::{Shape, SharedChain};
 use super::contents::Stickies;
+use super::draw::{Draw, FIRST_STEERED_SLOT};
 use super::presence::LISTENER_SLOT;
 use super::sets::{Element, KeyForm, Packed, Set, Value};
 use super::sticky_chains::{self, StickyChain};
@@ -19,7 +20,7 @@ pub struct Placement<'a> {
     /// Whose backends the slots hold.
     port: Cow<'a, ServicePort>,
     /// The same port with the relay's listeners for backends, if those go first.
-    steered: Option<ServicePort>,
+    relayed: Option<ServicePort>,
     /// A port with affinity and without this has chains of its own.
     sticky: Option<&'a Sticky>,
 }
@@ -60,19 +61,20 @@ impl Tags {
 impl<'a> Placement<'a> {
     pub fn new(port: &'a ServicePort, relay: &Relay, stickies: &'a Stickies) -> Self {
         let sticky = port.affinity_seconds.and_then(|_| stickies.get(&port.id)).map(Arc::as_ref);
-        let (port, steered) = match port.through_relay() {
+        let (port, relayed) = match port.through_relay() {
             None => (Cow::Borrowed(port), None),
-            Some(steered) if relay.has_fallback => (Cow::Owned(port.past_relay()), Some(steered)),
-            Some(steered) => (Cow::Owned(steered), None),
+            Some(relayed) if relay.has_fallback => (Cow::Owned(port.past_relay()), Some(relayed)),
+            Some(relayed) => (Cow::Owned(relayed), None),
         };
-        Self { port, steered, sticky }
+        Self { port, relayed, sticky }
     }
 
     /// The shared chains that the elements lead to, some more than once.
     pub fn chains(&self) -> impl Iterator<Item = SharedChain> {
         let of_frontends = self.port.frontends.iter().flat_map(|frontend| {
             let shape = self.shape(frontend);
-            let choosers = frontend.routes.lists().map(move |list| shape.chooser(list));
+            let choosers =
+                frontend.routes.lists().flat_map(move |list| shape.draws(list).map(move |it| shape.chooser(list, it)));
             let own = List::ALL.into_iter().filter_map(|it| self.sticky_chain(frontend, it)).map(SharedChain::Sticky);
             let sources = frontend.allowed_sources.clone().map(SharedChain::Sources);
             choosers.chain(own).chain(sources).chain([SharedChain::Entry(shape)])
@@ -101,14 +103,17 @@ impl<'a> Placement<'a> {
     }
 
     fn shape(&self, frontend: &Frontend) -> Shape {
-        let slots = |list| (self.port.pool.count(list) as u32).next_power_of_two();
+        let (pool, is_used) = (&self.port.pool, |list: &List| frontend.routes.forwards_to(*list));
+        // The relay counts for itself, and the rules stand in for it only while nothing counts.
+        let steered = |list| pool.steered_count(list).filter(|_| self.port.listeners.is_none());
         Shape {
             form: KeyForm::of(&frontend.key),
             sources: frontend.allowed_sources.as_deref().map(sources::id),
             sticky: self.sticky.is_some(),
-            relayed: self.steered.is_some(),
+            relayed: self.relayed.is_some(),
             routes: frontend.routes,
-            slots: List::ALL.map(|list| if frontend.routes.forwards_to(list) { slots(list) } else { 0 }),
+            draws: List::ALL.map(|list| if is_used(&list) { Draw::of(pool, list) } else { Draw::Random(0) }),
+            steered: List::ALL.map(|list| Some(Draw::Steered(steered(Some(list).filter(is_used)?)? as u32))),
             sticky_chains: List::ALL.map(|list| self.sticky_chain(frontend, list).map(|chain| chain.id())),
         }
     }
@@ -116,7 +121,8 @@ impl<'a> Placement<'a> {
     fn sticky_chain(&self, frontend: &Frontend, list: List) -> Option<StickyChain> {
         let seconds =
             self.port.affinity_seconds.filter(|_| self.sticky.is_none() && frontend.routes.forwards_to(list))?;
-        let tokens = self.port.pool.slots(list).map(|backend| sticky_chains::token(&self.port.id, backend)).collect();
+        let tokens =
+            self.port.pool.slots(list).map(|(_, backend)| sticky_chains::token(&self.port.id, backend)).collect();
         Some(StickyChain { form: KeyForm::of(&frontend.key), list, seconds, tokens })
     }
 
@@ -130,16 +136,25 @@ impl<'a> Placement<'a> {
             Element { set: Set::Backends(form, list), key: key.slot(slot), value }
         };
         for list in frontend.routes.lists() {
-            let listener = self.steered.iter().flat_map(|steered| steered.pool.slots(list));
+            let listener = self.relayed.iter().flat_map(|relayed| relayed.pool.sorted(list));
             listener.for_each(|listener| emit(backend(list, LISTENER_SLOT as usize, listener)));
+            if let Some((budget, _)) = self.port.pool.steering(list) {
+                emit(Element { set: Set::Budgets(form, list), key, value: Value::Budget(budget) });
+            }
         }
         if let Some(sticky) = &self.sticky {
             let id = Packed::default().tag(Family::of(self.port.cluster_ip), sticky.id);
             return emit(Element { set: Set::StickyPorts(form), key, value: Value::Data(id) });
         }
         for list in frontend.routes.lists() {
-            self.port.pool.slots(list).enumerate().for_each(|(slot, address)| emit(backend(list, slot, address)));
+            self.slots(list).for_each(|(slot, address)| emit(backend(list, slot, address)));
         }
+    }
+
+    /// With the steered rows.
+    fn slots(&self, list: List) -> impl Iterator<Item = (usize, SocketAddr)> {
+        let steered = self.port.pool.steering(list).into_iter().flat_map(|(_, rows)| rows);
+        self.port.pool.slots(list).chain((FIRST_STEERED_SLOT as usize..).zip(steered))
     }
 
     fn sticky_elements(&self, sticky: &Sticky, seconds: u32, emit: &mut impl FnMut(Element)) {
@@ -148,11 +163,12 @@ impl<'a> Placement<'a> {
         let remember = Value::Verdict(Verdict::Jump(SharedChain::Remember(seconds).name()));
         emit(Element { set: Set::StickyTimeouts, key: tag(sticky.id), value: remember });
         for list in List::ALL {
-            for (slot, backend) in self.port.pool.slots(list).enumerate() {
-                let token = sticky.tokens[&backend];
-                let value = Value::Data(tag(token));
+            for (slot, backend) in self.slots(list) {
+                let value = Value::Data(tag(sticky.tokens[&backend]));
                 emit(Element { set: Set::StickySlots(list), key: tag(sticky.id).slot(slot), value });
-                emit(Element::member(Set::StickyTokens(list), tag(sticky.id).tag(family, token)));
+            }
+            for backend in self.port.pool.sorted(list) {
+                emit(Element::member(Set::StickyTokens(list), tag(sticky.id).tag(family, sticky.tokens[&backend])));
             }
         }
         for (&backend, &token) in &sticky.tokens {

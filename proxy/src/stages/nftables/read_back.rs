@@ -117,9 +117,10 @@ impl Snapshot {
         let family = self.host.family;
         let fits = |set: Set| match outline.sets.get(&set.name()) {
             Some(found) => found.works_like(Declaration::of(set, family, self.options.counts)),
-            None => set == Set::AllowedSources,
+            None => matches!(set, Set::AllowedSources | Set::Budgets(..)),
         };
-        let known = Vec::from_iter(self.options.sets().map(Set::name).chain(sources::former_sets()));
+        let sets = || self.options.sets().chain(Set::budgets());
+        let known = Vec::from_iter(sets().map(Set::name).chain(sources::former_sets()));
         // A hook cannot be changed in place.
         let fixed = chains::fixed(&self.host, self.options);
         let hook = |name: &String| {
@@ -127,7 +128,7 @@ impl Snapshot {
         };
         !outline.is_tampered
             && KNOWN_LAYOUTS.iter().any(|marker| kernel.has_chain(family, TABLE, marker))
-            && self.options.sets().all(fits)
+            && sets().all(fits)
             && outline.sets.keys().all(|name| known.contains(name))
             && outline.chains.iter().all(|(name, found)| hook(name).is_none_or(|wanted| wanted == *found))
     }
@@ -148,7 +149,9 @@ impl Snapshot {
         contents.each_element(self.ports.iter(), |element| {
             *sizes.entry(element.set).or_default() += 1;
             hashes.push((wanted(&element), false));
-            roots.extend(matches!(element.set, Set::Frontends(_) | Set::StickyPorts(_)).then_some(element));
+            roots.extend(
+                matches!(element.set, Set::Frontends(_) | Set::StickyPorts(_) | Set::Budgets(..)).then_some(element),
+            );
         });
         let is_present = HashMap::from_iter(hashes);
         let mut tally = Tally { unseen: is_present.len(), is_present, unwanted: Vec::new() };

@@ -190,8 +190,10 @@ fn blame<'a>(
             }
             Part::Chain(name) => _ = chains.insert(name),
             Part::Elements(_, only) => elements.extend(only.map(|element| *element)),
+            // The chains that name it are refused too.
+            Part::Set(Set::Budgets(..)) => {}
             // Everything after a table or a set that is refused fails with it.
-            Part::Other(_) => return None,
+            Part::Set(_) | Part::Other(_) => return None,
         }
     }
     Some(ports.filter(|port| contents.needs_any(port, &chains, &elements)).map(|port| port.id.clone()).collect())

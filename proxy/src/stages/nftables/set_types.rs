@@ -14,14 +14,14 @@ pub struct Declaration {
     pub key_len: u32,
     /// The type of a map's values.
     pub value_type: Option<u32>,
-    /// Whether it says that its elements have counters. Without that, `nft` cannot load a listing of them.
-    pub counts: bool,
+    /// Whether it says that its elements have a counter or a limit. Without that, `nft` cannot load a listing of them.
+    pub has_expression: bool,
 }
 
 impl Declaration {
     /// Whether the same rules and elements fit both. The kernel keeps a key's type only to hand it back.
     pub fn works_like(self, other: Self) -> bool {
-        Self { key_type: other.key_type, counts: other.counts, ..self } == other
+        Self { key_type: other.key_type, has_expression: other.has_expression, ..self } == other
     }
 
     pub fn of(set: Set, family: Family, counts: bool) -> Self {
@@ -29,7 +29,7 @@ impl Declaration {
         let mut flags = if set.values() == Values::None { 0 } else { libc::NFT_SET_MAP };
         flags |= if set.is_dynamic() { libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL } else { 0 };
         Self {
-            counts: counts && set.counts(),
+            has_expression: (counts && set.counts()) || matches!(set, Set::Budgets(..)),
             flags: flags as u32,
             key_type: type_of(&key, family),
             key_len: len_of(&key, family),

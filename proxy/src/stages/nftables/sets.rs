@@ -73,6 +73,10 @@ pub enum Set {
     StickyIdentities,
     /// Client and backend token. It takes the affinity map's place where rules may not write to packets.
     Clients,
+
+    /// Frontends whose next so many connections go by their steered rows. It needs the module `nft_limit`, so it is
+    /// declared only once a Service needs it.
+    Budgets(KeyForm, List),
 }
 
 /// What a set maps its keys to.
@@ -97,8 +101,13 @@ impl Set {
             .chain([StickyTimeouts, StickyBackends, StickyIdentities])
     }
 
+    pub fn budgets() -> impl Iterator<Item = Self> {
+        KeyForm::ALL.into_iter().flat_map(|form| List::ALL.map(|list| Self::Budgets(form, list)))
+    }
+
     pub fn name(self) -> String {
         match self {
+            Self::Budgets(form, list) => format!("{}-{}-budgets", form.name(), list.name()),
             Self::Frontends(form) => format!("{}-frontends", form.name()),
             Self::Backends(form, list) => format!("{}-{}-backends", form.name(), list.name()),
             Self::AllowedSources => "allowed-sources".into(),
@@ -123,7 +132,11 @@ impl Set {
         use Field::*;
         let (source, destination) = address_offsets(family);
         match self {
-            Self::Frontends(form) | Self::StickyPorts(form) | Self::Rejected(form) | Self::Dropped(form) => form.key(),
+            Self::Frontends(form)
+            | Self::StickyPorts(form)
+            | Self::Rejected(form)
+            | Self::Dropped(form)
+            | Self::Budgets(form, _) => form.key(),
             Self::Backends(form, _) => [form.key(), vec![Slot(2)]].concat(),
             Self::AllowedSources => vec![Source, Slot(2), Slot(2)],
             Self::ClusterIps | Self::NodePortAddresses | Self::StickyTimeouts | Self::StickyBackends => {
@@ -284,6 +297,8 @@ pub enum Value {
     Verdict(Verdict),
     /// In a dynamic set.
     Expiring(Box<Expiring>),
+    /// It matches so many packets, and then one an hour.
+    Budget(u32),
 }
 
 /// Its times are in milliseconds.

@@ -10,12 +10,11 @@ use std::sync::Arc;
 use model::{Family, List, PortId};
 use sha2::{Digest, Sha256};
 
-use super::batch::Batch;
 use super::chains::SharedChain;
+use super::draw::Draw;
 use super::sets::{KeyForm, Set};
-use super::syntax::Statement::{Copy, In, OneIn, Translate, Update};
-use super::syntax::{Chain, Field, Lookup, Rule, Statement, Verdict};
-use super::{Error, Kernel};
+use super::syntax::Statement::{In, OneIn, Translate, Update};
+use super::syntax::{Field, Lookup, Rule, Statement, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StickyChain {
@@ -61,18 +60,7 @@ impl StickyChain {
         let remembered = slots().map(|(slot, token)| rule(In(client(token)), slot, token));
         let drawn = slots().map(|(slot, token)| rule(OneIn(count - slot), slot, token));
         // A full set ends each rule above.
-        let without_affinity = SharedChain::Pick(self.form, self.list, count.next_power_of_two()).name();
+        let without_affinity = SharedChain::Pick(self.form, self.list, Draw::Random(count.next_power_of_two())).name();
         remembered.chain(drawn).chain([vec![Statement::Verdict(Verdict::Goto(without_affinity))]]).collect()
-    }
-}
-
-impl Kernel {
-    /// Tries such a rule, in a table that the same transaction deletes.
-    pub(super) fn forbids_writing_packets(&mut self, family: Family) -> bool {
-        let mut batch = Batch::new(family, "fairlead-trial");
-        batch.add_table();
-        batch.add_chain(&Chain::plain("trial", vec![vec![Copy(Field::Source, Field::Source)]]));
-        batch.delete_table_at_the_end();
-        matches!(self.commit(batch), Err(Error::Refused { source, .. }) if source.kind() == std::io::ErrorKind::PermissionDenied)
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use model::{Family, Protocol};
+use model::{Family, Hashing, Protocol};
 
 use super::sets::Set;
 
@@ -19,6 +19,7 @@ pub enum Field {
     OriginalDestination,
     Protocol,
     Port,
+    SourcePort,
     /// A random number below this one.
     Slot(u32),
     /// This number. `nft` takes no literal in a key, but it takes a random number with one possible value.
@@ -32,6 +33,10 @@ pub enum Field {
     SourceHash(u32),
     /// The slot that the packet's tag stands for.
     TaggedSlot,
+    /// The client's slot, with this seed.
+    HashedSlot(Hashing, u32),
+    /// One of so many steered rows, at random.
+    SteeredSlot(u32),
 }
 
 impl Field {
@@ -44,9 +49,19 @@ impl Field {
             | Self::OriginalDestination => family.pick(4, 16),
             Self::Protocol => 1,
             Self::Raw { len, .. } => len,
-            Self::Port => 2,
-            Self::Slot(_) | Self::Constant(_) | Self::SourceHash(_) | Self::TaggedSlot => 4,
+            Self::Port | Self::SourcePort => 2,
+            Self::Slot(_)
+            | Self::Constant(_)
+            | Self::SourceHash(_)
+            | Self::TaggedSlot
+            | Self::HashedSlot(..)
+            | Self::SteeredSlot(_) => 4,
         }
+    }
+
+    /// What is hashed. Affinity writes over the packet's own source.
+    pub fn of_client(hashing: Hashing) -> &'static [Self] {
+        if hashing.with_port { &[Self::OriginalSource, Self::SourcePort] } else { &[Self::OriginalSource] }
     }
 
     pub fn byte(offset: u32) -> Self {
@@ -55,7 +70,16 @@ impl Field {
 
     /// Whether it is a plain number to `nft`, with no type that has a name.
     pub fn is_untyped(self) -> bool {
-        matches!(self, Self::Slot(_) | Self::Constant(_) | Self::Raw { .. } | Self::SourceHash(_) | Self::TaggedSlot)
+        matches!(
+            self,
+            Self::Slot(_)
+                | Self::Constant(_)
+                | Self::Raw { .. }
+                | Self::SourceHash(_)
+                | Self::TaggedSlot
+                | Self::HashedSlot(..)
+                | Self::SteeredSlot(_)
+        )
     }
 
     /// In a key or a register, each field starts on a four-byte boundary.

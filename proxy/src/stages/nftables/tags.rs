@@ -15,22 +15,11 @@ pub fn of_slot(slot: usize) -> u32 {
     static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
         let mut tags = vec![0; SLOTS as usize];
         for tag in MAJOR..=MAJOR | 0xffff {
-            tags[((u64::from(jhash(tag)) * u64::from(SLOTS)) >> 32) as usize] = tag;
+            tags[model::jhash_below(&[u32::from_le_bytes(tag.to_ne_bytes())], SEED, SLOTS) as usize] = tag;
         }
         tags
     });
     TAGS.get(slot).copied().unwrap_or(0)
-}
-
-/// The kernel's hash, Bob Jenkins's lookup3, of one register.
-fn jhash(register: u32) -> u32 {
-    let mut words = [0xdead_beef_u32.wrapping_add(4 + SEED); 3];
-    words[0] = words[0].wrapping_add(u32::from_le_bytes(register.to_ne_bytes()));
-    for (round, bits) in [14, 11, 25, 16, 4, 14, 24].into_iter().enumerate() {
-        let (target, source) = ((round + 2) % 3, words[(round + 1) % 3]);
-        words[target] = (words[target] ^ source).wrapping_sub(source.rotate_left(bits));
-    }
-    words[2]
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use model::{Family, Protocol, Table};
 
 use super::contents::Contents;
+use super::draw::FIRST_STEERED_SLOT;
 use super::sets::{AFFINITY_CAPACITY, Element, Packed, Set, Value, Values};
 use super::syntax::{Chain, Field, Lookup, Statement, Verdict, netmask};
 use super::{KUBE_PROXY, Options, TABLE, gate, presence, tags};
@@ -19,7 +20,7 @@ pub fn render(table: &Table, options: Options) -> String {
     let contents = Contents::new(options, table.host.clone(), table.relay.clone(), &ports, |_| None);
     let mut elements = BTreeMap::<Set, Vec<Element>>::new();
     contents.each_element(ports.iter(), |element| elements.entry(element.set).or_default().push(element));
-    let sets = Set::all().map(|set| printer.set(set, elements.remove(&set).unwrap_or_default(), options));
+    let sets = contents.sets().map(|set| printer.set(set, elements.remove(&set).unwrap_or_default(), options));
     let body: String = sets.chain(contents.chains().iter().map(|chain| printer.chain(chain))).collect();
     let of_chains = |chains: &[Chain]| String::from_iter(chains.iter().map(|chain| printer.chain(chain)));
     let mut tables = vec![(TABLE, body), (KUBE_PROXY, of_chains(&gate::chains()))];
@@ -54,6 +55,7 @@ impl Printer {
         let mut text = format!("\t{kind} {} {{\n\t\t{keyword} {key}{values}\n", set.name());
         match set {
             Set::Affinity => _ = writeln!(text, "\t\tsize {AFFINITY_CAPACITY}\n\t\tflags dynamic,timeout"),
+            Set::Budgets(..) => text += "\t\tlimit rate 1/hour burst 1 packets\n",
             _ if set.counts() && options.counts => text += "\t\tcounter\n",
             _ => {}
         }
@@ -164,6 +166,14 @@ impl Printer {
             Field::OriginalDestination => format!("ct original {ip} daddr"),
             Field::Protocol => "meta l4proto".into(),
             Field::Port => "th dport".into(),
+            Field::SourcePort => "th sport".into(),
+            Field::HashedSlot(hashing, seed) => {
+                let client = concatenate(Field::of_client(hashing).iter().map(|it| self.field(*it)));
+                let offset =
+                    if hashing.is_sparse { format!(" offset {}", hashing.first_slot()) } else { String::new() };
+                format!("jhash {client} mod {} seed {seed:#x}{offset}", hashing.rows)
+            }
+            Field::SteeredSlot(rows) => format!("numgen random mod {rows} offset {FIRST_STEERED_SLOT}"),
             Field::Slot(slots) => format!("numgen random mod {slots}"),
             Field::Constant(number) => format!("numgen random mod 1 offset {number}"),
             Field::TaggedSlot => format!("jhash meta priority mod {} seed {}", tags::SLOTS, tags::SEED),

@@ -229,6 +229,8 @@ impl Stage for Listeners {
 
     fn status(&self, port: &ServicePort, status: &mut PortStatus) {
         status.counts.extend(self.ports.get(&port.id).into_iter().flat_map(|relayed| relayed.picker.counts()));
+        // The rules count connections to its listeners.
+        status.counts_all = true;
     }
 
     /// The rules lead past the relay from now on, while UDP flows would go on to its listeners.

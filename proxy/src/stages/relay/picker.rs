@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use model::{List, ServicePort};
+use model::{Algorithm, List, ServicePort};
 use parking_lot::Mutex;
 
 use crate::stages::survey::{Count, Outcome};
@@ -13,6 +13,7 @@ use crate::stages::survey::{Count, Outcome};
 /// How many clients' affinities one Service port remembers. Further clients are served without affinity.
 const MAX_CLIENTS: usize = 65_536;
 const PURGE_INTERVAL: Duration = Duration::from_secs(10);
+const SHUNNED_FOR: Duration = Duration::from_secs(1);
 
 pub struct Picker(Mutex<State>);
 
@@ -24,6 +25,13 @@ struct State {
     clients: HashMap<IpAddr, (SocketAddr, Instant)>,
     next_purge: Instant,
     connections: HashMap<SocketAddr, u64>,
+    loads: HashMap<SocketAddr, Load>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    open: u32,
+    shunned_until: Option<Instant>,
 }
 
 impl Picker {
@@ -35,6 +43,7 @@ impl Picker {
             clients: HashMap::new(),
             next_purge: Instant::now(),
             connections: HashMap::new(),
+            loads: HashMap::new(),
         }))
     }
 
@@ -53,11 +62,8 @@ impl Picker {
             }
         }
         state.connections.retain(|backend, _| port.keeps(*backend));
+        state.loads.retain(|backend, load| load.open > 0 || port.keeps(*backend));
         state.port = port;
-    }
-
-    pub fn connected(&self, backend: SocketAddr) {
-        *self.0.lock().connections.entry(backend).or_default() += 1;
     }
 
     pub fn counts(&self) -> Vec<Count> {
@@ -73,29 +79,84 @@ impl Picker {
         self.0.lock().port.keeps(backend)
     }
 
-    /// The client's own backend if it has one, or else any, but none of those that have `failed`.
-    pub fn pick(&self, list: List, client: IpAddr, failed: &HashSet<SocketAddr>) -> Option<SocketAddr> {
-        let State { port, sources, clients, next_purge, .. } = &mut *self.0.lock();
-        let pool = &sources[list as usize].pool;
-        let any = || {
-            let draw = pool.in_slot(list, fastrand::usize(..pool.count(list).max(1))).filter(|it| !failed.contains(it));
-            draw.or_else(|| fastrand::choice(Vec::from_iter(pool.slots(list).filter(|it| !failed.contains(it)))))
-        };
-        let Some(seconds) = port.affinity_seconds else { return any() };
+    /// The client's own backend if it has one, or else the algorithm's, but none of those that have `failed`.
+    pub fn pick(self: &Arc<Self>, list: List, client: SocketAddr, failed: &HashSet<SocketAddr>) -> Option<Pick> {
+        let (state, now) = (&mut *self.0.lock(), Instant::now());
+        let backend = match state.port.affinity_seconds {
+            Some(seconds) => state.recall(list, client, failed, now, Duration::from_secs(seconds.into())),
+            None => state.draw(list, client, failed, now),
+        }?;
+        state.loads.entry(backend).or_default().open += 1;
+        Some(Pick { backend, picker: self.clone() })
+    }
+}
 
-        let now = Instant::now();
-        if now >= *next_purge {
-            clients.retain(|_, (_, until)| *until > now);
-            *next_purge = now + PURGE_INTERVAL;
+impl State {
+    fn recall(
+        &mut self,
+        list: List,
+        client: SocketAddr,
+        failed: &HashSet<SocketAddr>,
+        now: Instant,
+        memory: Duration,
+    ) -> Option<SocketAddr> {
+        if now >= self.next_purge {
+            self.clients.retain(|_, (_, until)| *until > now);
+            self.next_purge = now + PURGE_INTERVAL;
         }
-        let known = clients.get(&client);
+        let known = self.clients.get(&client.ip());
         let is_usable = |(backend, until): &&(SocketAddr, Instant)| {
-            *until > now && !failed.contains(backend) && pool.has(list, *backend)
+            *until > now && !failed.contains(backend) && self.sources[list as usize].pool.has(list, *backend)
         };
-        let backend = known.filter(is_usable).map(|(backend, _)| *backend).or_else(any)?;
-        if known.is_some() || clients.len() < MAX_CLIENTS {
-            clients.insert(client, (backend, now + Duration::from_secs(seconds.into())));
+        let backend =
+            known.filter(is_usable).map(|(backend, _)| *backend).or_else(|| self.draw(list, client, failed, now))?;
+        if known.is_some() || self.clients.len() < MAX_CLIENTS {
+            self.clients.insert(client.ip(), (backend, now + memory));
         }
         Some(backend)
+    }
+
+    fn draw(&self, list: List, client: SocketAddr, failed: &HashSet<SocketAddr>, now: Instant) -> Option<SocketAddr> {
+        let (pool, is_left) = (&self.sources[list as usize].pool, |backend: &SocketAddr| !failed.contains(backend));
+        if pool.algorithm().is_hash() {
+            return pool.hashed(list, client).find(is_left);
+        }
+        let drawn = pool.in_slot(list, fastrand::usize(..pool.count(list).max(1))).filter(is_left);
+        let drawn =
+            drawn.or_else(|| fastrand::choice(Vec::from_iter(pool.slots(list).map(|it| it.1).filter(is_left))))?;
+        if pool.algorithm() != Algorithm::LeastConnections {
+            return Some(drawn);
+        }
+        // The draw has chosen a group, so that each keeps its percentage.
+        let load = |(backend, weight): (SocketAddr, u32)| {
+            let Load { open, shunned_until } = self.loads.get(&backend).copied().unwrap_or_default();
+            let busy = (u64::from(open) << 16) / u64::from(weight);
+            (shunned_until.is_some_and(|until| until > now), busy, fastrand::u32(..) / weight, backend)
+        };
+        let peers = pool.weights(list).filter(|(it, _)| is_left(it) && pool.group(*it) == pool.group(drawn));
+        peers.map(load).min().map(|(.., backend)| backend)
+    }
+}
+
+/// A backend, which has one more open connection for as long as this lives.
+pub struct Pick {
+    pub backend: SocketAddr,
+    picker: Arc<Picker>,
+}
+
+impl Pick {
+    pub fn connected(&self) {
+        *self.picker.0.lock().connections.entry(self.backend).or_default() += 1;
+    }
+
+    /// A backend that refuses has the fewest connections, and would otherwise be tried first every time.
+    pub fn failed(&self) {
+        self.picker.0.lock().loads.entry(self.backend).or_default().shunned_until = Some(Instant::now() + SHUNNED_FOR);
+    }
+}
+
+impl Drop for Pick {
+    fn drop(&mut self) {
+        self.picker.0.lock().loads.entry(self.backend).and_modify(|load| load.open -= 1);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 use super::Relay;
-use super::picker::Picker;
+use super::picker::{Pick, Picker};
 use super::splice::forward;
 
 /// Every backend first gets a short try, so that a silent one costs little. The long one is for lost packets.
@@ -45,8 +45,8 @@ pub async fn serve(socket: Socket, relay: Arc<Relay>, picker: Arc<Picker>, list:
         };
         let (relay, picker) = (relay.clone(), picker.clone());
         tokio::spawn(async move {
-            match timeout(CONNECT_LIMIT, connect_any(&relay, &picker, list, source.ip())).await {
-                Ok(Some(backend)) => join(client, backend).await,
+            match timeout(CONNECT_LIMIT, connect_any(&relay, &picker, list, source)).await {
+                Ok(Some((backend, _pick))) => join(client, backend).await,
                 _ => reset_on_close(&client),
             }
             drop(admission);
@@ -63,21 +63,22 @@ async fn join(client: TcpStream, backend: TcpStream) {
     }
 }
 
-async fn connect_any(relay: &Relay, picker: &Picker, list: List, client: IpAddr) -> Option<TcpStream> {
+async fn connect_any(relay: &Relay, picker: &Arc<Picker>, list: List, client: SocketAddr) -> Option<(TcpStream, Pick)> {
     let mut refused = HashSet::new();
     for patience in PATIENCE {
         let mut failed = refused.clone();
-        while let Some(backend) = picker.pick(list, client, &failed) {
+        while let Some(pick @ Pick { backend, .. }) = picker.pick(list, client, &failed) {
             let patience =
                 if failed.is_empty() && picker.is_sticky() { patience.max(STICKY_PATIENCE) } else { patience };
             match timeout(patience, connect(backend, relay.mark)).await {
                 Ok(Ok(stream)) => {
-                    picker.connected(backend);
-                    return Some(stream);
+                    pick.connected();
+                    return Some((stream, pick));
                 }
                 Ok(Err(_)) => _ = refused.insert(backend),
                 Err(_) => {}
             }
+            pick.failed();
             failed.insert(backend);
             relay.metrics.failed_connects.inc();
         }

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Relay;
 use super::limits::Admission;
-use super::picker::Picker;
+use super::picker::{Pick, Picker};
 
 /// As in conntrack, an exchange that is over within [`STREAM_AGE`] is forgotten after this long. A later reply
 /// could no longer be given the address that was dialled.
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 struct Session {
-    backend: SocketAddr,
+    pick: Pick,
     socket: UdpSocket,
     opened: Instant,
     last_used: Mutex<Instant>,
@@ -77,8 +77,9 @@ struct Sessions {
 impl Sessions {
     /// Like any hop, the relay drops a datagram that it cannot send at once.
     fn forward(&mut self, client: SocketAddr, datagram: &[u8]) {
-        let is_current =
-            |(session, task): &(Arc<Session>, AbortHandle)| !task.is_finished() && self.picker.keeps(session.backend);
+        let is_current = |(session, task): &(Arc<Session>, AbortHandle)| {
+            !task.is_finished() && self.picker.keeps(session.pick.backend)
+        };
         if !self.open.get(&client).is_some_and(is_current) {
             // A client that only moves keeps its place, also at the limit.
             let former = self.open.remove(&client).inspect(|(_, task)| task.abort());
@@ -97,12 +98,13 @@ impl Sessions {
         admission: Option<Arc<Admission>>,
     ) -> Option<(Arc<Session>, AbortHandle)> {
         let admission = admission.or_else(|| self.relay.limits.admit_flow(Protocol::Udp).map(Arc::new))?;
-        let backend = self.picker.pick(self.list, client.ip(), &HashSet::new())?;
-        let socket =
-            connect(backend, self.relay.mark).inspect_err(|_| _ = self.relay.metrics.failed_connects.inc()).ok()?;
-        self.picker.connected(backend);
+        let pick = self.picker.pick(self.list, client, &HashSet::new())?;
+        let socket = connect(pick.backend, self.relay.mark)
+            .inspect_err(|_| _ = self.relay.metrics.failed_connects.inc())
+            .ok()?;
+        pick.connected();
         let opened = Instant::now();
-        let session = Arc::new(Session { backend, socket, opened, last_used: Mutex::new(opened), admission });
+        let session = Arc::new(Session { pick, socket, opened, last_used: Mutex::new(opened), admission });
         // Weak, so that the port is free as soon as the listener's own task ends.
         let (listener, relay, picker) = (Arc::downgrade(&self.listener), self.relay.clone(), self.picker.clone());
         let shared = session.clone();
@@ -139,7 +141,7 @@ async fn pass_replies(
         BUFFER.with_borrow_mut(|buffer| {
             let length = io::Read::read(&mut &*SockRef::from(&session.socket), buffer)?;
             let listener =
-                listener.upgrade().filter(|_| picker.keeps(session.backend)).ok_or(io::ErrorKind::NotConnected)?;
+                listener.upgrade().filter(|_| picker.keeps(session.pick.backend)).ok_or(io::ErrorKind::NotConnected)?;
             _ = SockRef::from(&*listener).send_to(&buffer[..length], &client.into());
             Ok(())
         })
@@ -148,7 +150,7 @@ async fn pass_replies(
         match timeout_at(expiry(), session.socket.async_io(Interest::READABLE | Interest::ERROR, pass_one)).await {
             Ok(Ok(())) => *session.last_used.lock() = Instant::now(),
             // Learning the path's MTU is reported as an error too, and is no reason to move.
-            Ok(Err(error)) if error.raw_os_error() != Some(nix::libc::EMSGSIZE) => return,
+            Ok(Err(error)) if error.raw_os_error() != Some(nix::libc::EMSGSIZE) => return session.pick.failed(),
             _ => {}
         }
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ebpf::socket::{Offer, Outcome};
-use model::{Host, PodMatch, Protocol, Route, ServicePort};
+use model::{Algorithm, Host, PodMatch, Protocol, Route, ServicePort};
 
 use crate::config::Scope;
 
@@ -35,12 +35,17 @@ impl Terms {
     pub fn offer<'a>(&self, port: &ServicePort, backends: &'a mut Vec<SocketAddr>) -> Option<(SocketAddr, Offer<'a>)> {
         let (frontend, route) = (frontend_of(port)?, port.cluster_frontend()?.routes.pod);
         backends.clear();
-        backends.extend(route.list().into_iter().flat_map(|list| port.pool.slots(list)));
+        let is_random = port.pool.algorithm() == Algorithm::Random;
+        backends.extend(
+            route.list().filter(|_| is_random).into_iter().flat_map(|list| port.pool.slots(list)).map(|it| it.1),
+        );
         let is_pod =
             |it: &SocketAddr| matches!(self.host.pods, Some(PodMatch::Source(range)) if range.contains(&it.ip()));
         let outcome = match route {
             _ if self.host.local_addresses.contains(&port.cluster_ip) => Outcome::LocalAddress,
             Route::Forward { .. } if port.affinity_seconds.is_some() => Outcome::Affinity,
+            // A connect has no source to hash yet, and conntrack would not show which Service it was for.
+            Route::Forward { .. } if !is_random => Outcome::Algorithm,
             Route::Forward { masquerade: true, .. } => Outcome::Masquerade,
             Route::Forward { .. } if self.routing.by_mark && !backends.iter().all(is_pod) => Outcome::NodeRules,
             Route::Forward { .. } => Outcome::Translated,
@@ -79,6 +84,7 @@ pub fn describe(offer: &Offer<'_>) -> String {
         (Outcome::Translated, _) => "translated at connect, without masquerade, for the node's own sockets only (--ebpf-socket-scope)",
         (Outcome::LocalAddress, _) => "passed, because the address is local to the node",
         (Outcome::Affinity, _) => "passed, because of sessionAffinity",
+        (Outcome::Algorithm, _) => "passed, because it can only draw at random",
         (Outcome::Masquerade, _) => "passed, because of --masquerade-all",
         _ => "passed, because there is no backend",
     }

@@ -253,7 +253,9 @@ fn a_refused_service_is_named_once_stalls_no_other_and_comes_back() {
 #[test]
 fn what_no_stage_offers_is_named_once() {
     let mut rig = Rig::new(0, 0);
-    rig.set([samples::service("web", [10, 96, 1, 1].into(), 1, |it| it.avoids_failing = true)]);
+    rig.set([samples::service("web", [10, 96, 1, 1].into(), 1, |it| {
+        it.annotations = Some(model::Annotations { avoid_failing_backends: Some(true), ..Default::default() }.into());
+    })]);
     rig.idle(TICK);
     rig.set([slice("web", 1, 1)]);
     assert_eq!(Vec::from_iter(rig.lane.take_notices().iter().map(|it| it.reason)), ["UnsupportedByMode"]);

@@ -1,0 +1,76 @@
+//! How a Service is balanced: what it asks for, else the node's defaults, and of that what can be had together.
+
+use std::time::Duration;
+
+use crate::annotations::{Algorithm, Annotations, Lack, Shares};
+use crate::objects::Service;
+use crate::{Kind, Name, Notice, Settings};
+
+const DEFAULT_ROWS: u32 = 1021;
+
+#[derive(Debug)]
+pub(crate) struct Terms<'a> {
+    pub algorithm: Algorithm,
+    pub rows: u32,
+    /// Whether the Service itself asks for what takes a whole table. A node's default alone gets a sparse one.
+    pub wants_table: bool,
+    pub shares: Option<&'a Shares>,
+    pub slow_start: Option<Duration>,
+    pub min_nearby: usize,
+    pub avoids_failing: bool,
+}
+
+impl<'a> Terms<'a> {
+    /// Only what the Service itself asks for in vain is said, each with an Event's reason.
+    pub fn new(service: &'a Service, settings: &'a Settings, mut say: impl FnMut(&'static str, String)) -> Self {
+        let (own, defaults) = (service.annotations.as_deref().unwrap_or(&Annotations::NONE), &settings.defaults);
+        let asked = own.algorithm.or(defaults.algorithm).unwrap_or_default();
+        let applies = |lack: &&Lack| !lack.only_with_affinity || service.affinity_seconds.is_some();
+        let lack = settings.lacks.iter().filter(applies).find(|lack| lack.algorithms.contains(&asked));
+        if let Some(Lack { why, .. }) = lack.filter(|_| own.algorithm.is_some()) {
+            let message = format!(
+                "fairlead/algorithm: {} has no effect here, and backends are drawn at random, as {why}",
+                asked.name()
+            );
+            say(Notice::UNSUPPORTED, message);
+        }
+        let algorithm = if lack.is_some() { Algorithm::Random } else { asked };
+        let conflicts = [
+            (own.hash_table_size.is_some() && !asked.is_hash(), "hash-table-size", "it has no hash table"),
+            (
+                own.slow_start.is_some_and(|it| !it.is_zero()) && algorithm.is_hash(),
+                "slow-start",
+                "every node must have the same table",
+            ),
+            (
+                own.avoid_failing_backends == Some(true) && algorithm != Algorithm::Random,
+                "avoid-failing-backends",
+                "the socket path, which watches connects, steps aside",
+            ),
+        ];
+        for (_, key, why) in conflicts.into_iter().filter(|(holds, ..)| *holds) {
+            let message = format!("fairlead/{key} has no effect with the algorithm {}, as {why}", asked.name());
+            say(Notice::INEFFECTIVE_ANNOTATION, message);
+        }
+        Self {
+            algorithm,
+            rows: own.hash_table_size.or(defaults.hash_table_size).unwrap_or(DEFAULT_ROWS),
+            wants_table: own.algorithm.is_some() || own.hash_table_size.is_some() || own.shares.is_some(),
+            shares: own.shares.as_ref().or(defaults.shares.as_ref()).filter(|it| !it.is_empty()),
+            slow_start: own.slow_start.or(defaults.slow_start).filter(|it| !it.is_zero() && !algorithm.is_hash()),
+            min_nearby: own.min_nearby_backends.or(defaults.min_nearby_backends).unwrap_or(1) as usize,
+            avoids_failing: own.avoid_failing_backends.or(defaults.avoid_failing_backends) == Some(true)
+                && algorithm == Algorithm::Random,
+        }
+    }
+}
+
+impl Settings {
+    /// Said once for the node, and not for each of its Services.
+    pub(crate) fn notice_of_defaults(&self) -> Option<Notice> {
+        let asked = self.defaults.algorithm?;
+        let Lack { why, .. } = self.lacks.iter().find(|lack| lack.algorithms.contains(&asked))?;
+        let message = format!("the default algorithm {} gives way to random here, as {why}", asked.name());
+        Some(Notice { kind: Kind::Node, object: Name::new("", &self.node_name), reason: Notice::UNSUPPORTED, message })
+    }
+}
