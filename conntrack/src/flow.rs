@@ -70,7 +70,7 @@ pub struct Flow<'a> {
     /// The client as the server sees it.
     pub seen_client: SocketAddr,
     pub answered: bool,
-    /// The kernel's number for this entry. A later flow with the same tuple gets another.
+    /// The kernel's number for this entry. A later flow with the same tuple gets another, unless it gets the same memory.
     pub id: u32,
     pub(crate) family: u8,
     pub(crate) entry: Attributes<'a>,

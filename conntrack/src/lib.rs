@@ -7,6 +7,7 @@ mod adopt;
 mod filter;
 mod flow;
 mod remnant;
+mod sightings;
 
 use std::net::SocketAddr;
 
@@ -15,6 +16,7 @@ pub use filter::Filter;
 pub use flow::Flow;
 pub use nfnetlink::Error;
 use nfnetlink::{Request, Socket};
+pub use sightings::Sightings;
 
 const SUBSYSTEM: u8 = 1;
 const GET: u8 = 1;

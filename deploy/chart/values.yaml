@@ -22,6 +22,9 @@ existingConfigMap: ""
 # For example: {nodePortAddresses: [all]}
 configOverride: {}
 
+# What a Service gets if it lacks the annotation fairlead/KEY. For example: {algorithm: hash, slow-start: 30s}
+serviceDefaults: {}
+
 # Runs only on the nodes that have this label.
 canary:
   enabled: false

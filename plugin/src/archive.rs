@@ -78,7 +78,7 @@ async fn of_cluster(agents: &Agents, target: Option<Target>) -> Vec<File> {
             .map(|(name, text)| (name.into(), or_why_not(text))),
     );
     if let Some(target) = target {
-        let explained = explain::run(agents, &target, None, false).await;
+        let explained = explain::run(agents, &target, None, None, false).await;
         files.push(("explain.txt".into(), or_why_not(explained.as_ref().map(ToString::to_string))));
         files.extend(explained.ok().map(|it| ("explain.json".into(), pretty(&it))));
     }

@@ -72,6 +72,9 @@ pub enum Command {
         /// The client: an address, or a pod as [namespace/]name, whose node is then the one to ask
         #[arg(long, value_name = "CLIENT")]
         from: Option<String>,
+        /// The client's port, which a hash by flow goes by
+        #[arg(long, value_name = "PORT", requires = "from", value_parser = clap::value_parser!(u16).range(1..))]
+        from_port: Option<u16>,
         /// Try the frontends and each backend with a few real connections from each node
         #[arg(long)]
         probe: bool,

@@ -58,8 +58,8 @@ async fn run(Cli { options, command }: Cli) -> Result<i32, Error> {
     Ok(match command {
         Command::Status => survey::status(&agents).await?.print(as_json),
         Command::Doctor => survey::doctor(&agents).await?.print(as_json),
-        Command::Explain { from, probe, .. } => {
-            explain::run(&agents, &target.expect("required"), from.as_deref(), probe).await?.print(as_json)
+        Command::Explain { from, from_port, probe, .. } => {
+            explain::run(&agents, &target.expect("required"), from.as_deref(), from_port, probe).await?.print(as_json)
         }
         Command::History { .. } => history::gather(&agents, target, options.namespace).await?.print(as_json),
         Command::Top { .. } => top::run(agents, target, options.namespace, as_json).await?,

@@ -14,12 +14,12 @@ scenarios! {
 const EJECTED: &str = "fairlead_ejected_backends";
 
 fn watched(lab: &Lab<'_>, backends: &[&Host]) -> Service {
-    let mut web = lab.service("web", Tcp).in_families(&[V4]).exposed().to(backends);
-    web.object["metadata"]["annotations"] = json!({"fairlead/avoid-failing-backends": "true"});
-    lab.apply(web)
+    lab.apply(
+        lab.service("web", Tcp).in_families(&[V4]).exposed().asking("avoid-failing-backends", "true").to(backends),
+    )
 }
 
-fn fail(backend: &Host, verdict: &str) {
+pub fn fail(backend: &Host, verdict: &str) {
     backend.nft(&format!(
         "table ip fault {{ chain in {{ type filter hook input priority 0; tcp dport 8080 {verdict}; }}; }}"
     ));
@@ -27,7 +27,7 @@ fn fail(backend: &Host, verdict: &str) {
 
 /// Keeps connecting until this many backends are out.
 #[track_caller]
-fn connect_until(proxy: &Proxy<'_>, client: &Host, service: &Service, ejected: f64) {
+pub fn connect_until(proxy: &Proxy<'_>, client: &Host, service: &Service, ejected: f64) {
     eventually(&format!("{ejected} backends are out"), || {
         client.probe(service.cluster().addresses[0], Tcp);
         require(proxy.metrics().sum(EJECTED) == ejected, proxy.log())

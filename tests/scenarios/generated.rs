@@ -98,7 +98,7 @@ fn random_endpoints(lab: &Lab<'_>, random: &mut Rng) -> Vec<Endpoint> {
     hosts.into_iter().map(endpoint).collect()
 }
 
-fn model_of(lab: &Lab<'_>, flags: &[&str], services: &[Service]) -> Model {
+pub fn model_of(lab: &Lab<'_>, flags: &[&str], services: &[Service]) -> Model {
     let arguments = [&[lab.subject.mode_flag(), "--hostname-override=node1"], flags].concat();
     let mut model = Model::new(Config::from_flags(arguments).unwrap().settings);
     let ranges = json!({"kind": "ServiceCIDR", "metadata": {"name": "kubernetes"}, "spec": {"cidrs": SERVICE_CIDRS}});

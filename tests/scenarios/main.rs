@@ -5,6 +5,7 @@ mod catalogue;
 
 mod affinity;
 mod api_faults;
+mod balancing;
 mod basics;
 mod chart;
 mod command_line;
@@ -67,6 +68,7 @@ fn main() {
     let scenarios = [
         affinity::all(),
         api_faults::all(),
+        balancing::all(),
         basics::all(),
         command_line::all(),
         commands::all(),

@@ -17,9 +17,9 @@ pub(crate) fn greeting(name: &str, port: u16, source: SocketAddr) -> String {
 }
 
 /// Serves TCP and UDP on `address` until the runtime is dropped.
-pub(crate) fn serve(runtime: &Runtime, host: &Host, address: SocketAddr) {
+pub(crate) fn serve(runtime: &Runtime, host: &Host, name: &'static str, address: SocketAddr) {
     let _context = runtime.enter();
-    let (name, datagrams) = (host.name, host.datagrams.clone());
+    let datagrams = host.datagrams.clone();
 
     let listener = bound(host, address, Type::STREAM, 0);
     listener.listen(4096).expect("a listener");

@@ -48,7 +48,7 @@ impl ControlPlane {
             .expect("a runtime");
         crate::Family::ALL
             .into_iter()
-            .for_each(|family| backend::serve(&runtime, &fabric, (fabric.addresses[family], 8080).into()));
+            .for_each(|family| backend::serve(&runtime, &fabric, fabric.name, (fabric.addresses[family], 8080).into()));
         let folder = scratch().join(format!("control-plane-{}", unique_number()));
         fs::create_dir(&folder).expect("a folder for the control plane");
         Self { runtime, api: None, folder, has_kubelets: false, authorities: Authorities::new(), fabric }

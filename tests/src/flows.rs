@@ -39,6 +39,18 @@ impl PinnedUdp {
         self.0.iter().map(|socket| Outcome::of(ask(socket))).collect()
     }
 
+    /// The same, for answers that must come.
+    pub fn ask_patiently(&self) -> Vec<Outcome> {
+        self.wait_for(ANSWER);
+        let outcomes = self.ask();
+        self.wait_for(SILENCE);
+        outcomes
+    }
+
+    fn wait_for(&self, limit: Duration) {
+        self.0.iter().for_each(|it| it.set_read_timeout(Some(stretched(limit))).expect("a socket"));
+    }
+
     /// Sends a datagram that gets no answer.
     pub fn tell(&self) {
         self.0.iter().for_each(|socket| _ = socket.send(b""));
@@ -60,12 +72,11 @@ impl PinnedUdp {
         // Once it has moved, every datagram counts.
         let (count, patience) =
             if arrived.iter().all(|it| it.backend().is_some()) { (20, ANSWER) } else { (0, SILENCE) };
-        let wait = |limit| self.0.iter().for_each(|it| it.set_read_timeout(Some(stretched(limit))).expect("a socket"));
-        wait(patience);
+        self.wait_for(patience);
         for outcome in (0..count).flat_map(|_| self.ask()) {
             assert!(is_right(&outcome), "expected from then on: {what}\nseen: {outcome:?}");
         }
-        wait(SILENCE);
+        self.wait_for(SILENCE);
     }
 }
 
@@ -83,9 +94,16 @@ impl Stream {
 
     #[track_caller]
     pub fn connect(socket: Socket, address: SocketAddr) -> Self {
+        let connected = socket.connect_timeout(&address.into(), stretched(PATIENCE));
+        Self::greeted(socket, address, connected)
+    }
+
+    /// For a socket whose connect has ended with `connected`.
+    #[track_caller]
+    pub fn greeted(socket: Socket, address: SocketAddr, connected: std::io::Result<()>) -> Self {
         let patience = stretched(PATIENCE);
         socket.set_read_timeout(Some(patience)).and(socket.set_write_timeout(Some(patience))).expect("a socket");
-        let greeting = Outcome::of(socket.connect_timeout(&address.into(), patience).and_then(|()| receive(&socket)));
+        let greeting = Outcome::of(connected.and_then(|()| receive(&socket)));
         assert!(greeting.backend().is_some(), "connecting to {address}: {greeting:?}");
         Self { socket, greeting }
     }

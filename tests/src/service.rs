@@ -37,6 +37,11 @@ impl Endpoint {
         self.conditions(false, false, false)
     }
 
+    pub fn named(mut self, pod: &str) -> Self {
+        self.fields["targetRef"] = json!({"kind": "Pod", "namespace": NAMESPACE, "name": pod});
+        self
+    }
+
     pub fn for_zone(mut self, zone: &str) -> Self {
         self.fields["hints"]["forZones"] = json!([{"name": zone}]);
         self
@@ -55,8 +60,7 @@ impl Host {
 
     /// With its pod and its zone, as the controller gives them.
     pub fn named_endpoint(&self) -> Endpoint {
-        let mut endpoint = self.endpoint();
-        endpoint.fields["targetRef"] = json!({"kind": "Pod", "namespace": NAMESPACE, "name": self.name});
+        let mut endpoint = self.endpoint().named(self.name);
         endpoint.fields["zone"] = self.node.map(|node| node.replace("node", "zone-")).into();
         endpoint
     }
@@ -101,6 +105,12 @@ impl Service {
         for (field, value) in fields.as_object().expect("fields of a spec") {
             self.object["spec"][field] = value.clone();
         }
+        self
+    }
+
+    /// Sets the annotation `fairlead/KEY`.
+    pub fn asking(mut self, key: &str, value: &str) -> Self {
+        self.object["metadata"]["annotations"][format!("fairlead/{key}")] = value.into();
         self
     }
 

@@ -9,8 +9,8 @@ use tokio::runtime::Runtime;
 
 use crate::host::unique_number;
 use crate::{
-    CLUSTER_CIDRS, ControlPlane, Family, Hook, Host, NAMESPACE, Protocol, Proxy, Service, Subject, Wiring, backend,
-    eventually, network, require, scratch,
+    CLUSTER_CIDRS, ControlPlane, Endpoint, Family, Hook, Host, NAMESPACE, PerFamily, Protocol, Proxy, Service, Subject,
+    Wiring, backend, eventually, network, require, scratch,
 };
 
 /// Every host serves TCP and UDP on ports 8080 and 8081.
@@ -108,7 +108,30 @@ impl<'a> Lab<'a> {
 
     /// Starts a backend on one more address or port of `host`.
     pub fn serve(&self, host: &Host, address: SocketAddr) {
-        backend::serve(&self.backends, host, address);
+        backend::serve(&self.backends, host, host.name, address);
+    }
+
+    /// Gives a pod on a bridge more addresses, each of which serves as a pod of its own: `b-0`, `b-1` and so on.
+    pub fn replicas(&self, pod: &Host, count: u8) -> Vec<Endpoint> {
+        let replica = |index: u8| {
+            let name = &*format!("{}-{index}", pod.name).leak();
+            let addresses = PerFamily::from_fn(|family| {
+                let base = pod.addresses[family].to_string();
+                let prefix = base.trim_end_matches(|it: char| it.is_ascii_digit());
+                format!("{prefix}{}", 100 + index).parse().expect("an address")
+            });
+            // Unless it is deprecated, IPv6 may take it for the pod's own connections.
+            pod.ip(&format!(
+                "address add {}/32 dev eth0\naddress add {}/128 dev eth0 preferred_lft 0",
+                addresses[Family::V4],
+                addresses[Family::V6]
+            ));
+            for family in Family::ALL {
+                backend::serve(&self.backends, pod, name, (addresses[family], backend::PORTS[0]).into());
+            }
+            Endpoint { addresses, ..pod.named_endpoint() }.named(name)
+        };
+        (0..count).map(replica).collect()
     }
 
     /// Makes these hosts answer SCTP. A kernel with an SCTP stack would abort what it does not know, so that is muted.

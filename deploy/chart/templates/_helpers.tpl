@@ -111,6 +111,9 @@ securityContext:
 {{- if .Values.metrics.perService }}
 - --service-metrics
 {{- end }}
+{{- range $key, $value := .Values.serviceDefaults }}
+- {{ printf "--service-default=%s=%v" $key $value | replace "$" "$$" | quote }}
+{{- end }}
 {{- if eq .Values.mode "ebpf" }}
 - --ebpf-cgroup-root=/host/cgroup
 {{- with .Values.ebpf.edgeDevices }}

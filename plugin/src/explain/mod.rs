@@ -30,7 +30,13 @@ fn reports(replies: &Replies) -> impl Iterator<Item = (&str, &Explanation)> + Cl
     replies.iter().filter_map(|reply| Some((&*reply.node, reply.report()?)))
 }
 
-pub async fn run(agents: &Agents, target: &Target, from: Option<&str>, probes: bool) -> Result<Summary, Error> {
+pub async fn run(
+    agents: &Agents,
+    target: &Target,
+    from: Option<&str>,
+    from_port: Option<u16>,
+    probes: bool,
+) -> Result<Summary, Error> {
     let (client, pod) = match from {
         Some(from) => resolve(agents, from).await?,
         None => (None, None),
@@ -40,6 +46,7 @@ pub async fn run(agents: &Agents, target: &Target, from: Option<&str>, probes: b
         return Err(Error::Usage(format!("the pod runs on {}, which --node or -l leaves out", home[0])));
     }
     let (text, from) = (target.to_string(), client.map(|it| format!("--from={it}")));
+    let from_port = from_port.map(|it| format!("--from-port={it}"));
     let command = |probes: bool| Vec::from_iter(["explain", &text].into_iter().chain(probes.then_some("--probe")));
     let (nodes, mut notes) = (if home.is_empty() { &agents.chosen } else { &home }, Vec::new());
     let probing = BTreeSet::from_iter(
@@ -51,7 +58,9 @@ pub async fn run(agents: &Agents, target: &Target, from: Option<&str>, probes: b
         ));
     }
     let ask = async |node| {
-        let own = Vec::from_iter(command(probes && probing.contains(node)).into_iter().chain(from.as_deref()));
+        let own = Vec::from_iter(
+            command(probes && probing.contains(node)).into_iter().chain(from.as_deref()).chain(from_port.as_deref()),
+        );
         agents.ask_one::<Explanation>(node, &own).await
     };
     let mut replies = some_answer(agents.on_each(nodes, ask).await)?;

@@ -1,9 +1,9 @@
 //! One verdict for the cluster, and its text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use reports::explain::{self, Action, Attempt, Cause, Explanation, Probe, Verdict};
+use reports::explain::{self, Action, Attempt, Cause, Explanation, Probe, Verdict, Weight};
 use reports::{Report, table};
 use serde::Serialize;
 
@@ -15,6 +15,7 @@ use crate::fold::{fold, name_nodes};
 
 /// The JSON form has the rest.
 const MAX_FAULTS_SHOWN: usize = 6;
+const MAX_WEIGHTS_SHOWN: usize = 32;
 /// What the objects say in better words, once they have been read.
 const OF_OBJECTS: [Cause; 4] = [Cause::NoSuchService, Cause::NoEndpoints, Cause::NoSuchPortName, Cause::PodsNotReady];
 
@@ -128,8 +129,11 @@ impl Summary {
         let ways = reports(&self.nodes).flat_map(|(node, explanation)| {
             explanation.frontends.iter().flat_map(move |finding| {
                 finding.ways.iter().map(move |way| {
+                    let algorithm = finding.algorithm.as_ref().filter(|it| *it != "random");
+                    let by = algorithm.map(|it| format!("by {it} ")).unwrap_or_default();
+                    let hashed = way.hashed_to.map(|it| format!(", and this client to {it}")).unwrap_or_default();
                     let fate = match way.action {
-                        Action::Forward => format!("to {}", table::list(&way.backends)),
+                        Action::Forward => format!("{by}to {}{hashed}", table::list(&way.backends)),
                         _ => format!("{} ({})", way.fate(), way.cause),
                     };
                     let fate = if !finding.kernel.differs() { fate } else { format!("{fate}, but the kernel DIFFERS") };
@@ -156,6 +160,29 @@ impl Summary {
         });
         writeln!(f)?;
         table::write(f, ["KIND", "FRONTEND", "FROM", "NODES", "GOES"], rows)
+    }
+
+    /// One row for each weight that some node gives a backend.
+    fn write_weights(&self, f: &mut fmt::Formatter<'_>, all: &[&str]) -> fmt::Result {
+        let weights = reports(&self.nodes).flat_map(|(node, explanation)| {
+            let ways = explanation.frontends.iter().flat_map(|finding| &finding.ways);
+            let rows = BTreeSet::from_iter(ways.flat_map(|way| &way.weights).map(Weight::cells));
+            rows.into_iter().map(move |cells| (node, cells.join("\t"), ()))
+        });
+        let mut groups = fold(weights);
+        if groups.is_empty() {
+            return Ok(());
+        }
+        groups.sort_by(|left, right| left.text.cmp(&right.text));
+        let more = groups.len().saturating_sub(MAX_WEIGHTS_SHOWN);
+        let rows = groups.into_iter().take(MAX_WEIGHTS_SHOWN).map(|group| {
+            let mut cells = group.text.split('\t').map(String::from);
+            let [backend, share, why] = [(); 3].map(|()| cells.next().unwrap_or_default());
+            [backend, share, name_nodes(&group.nodes, all), why]
+        });
+        writeln!(f)?;
+        table::write(f, ["BACKEND", "GETS", "NODES", "WHY"], rows)?;
+        if more > 0 { writeln!(f, "and {more} more, which -o json lists") } else { Ok(()) }
     }
 }
 
@@ -201,6 +228,7 @@ impl fmt::Display for Summary {
             explain::write_endpoints(f, endpoints)?;
         }
         self.write_ways(f, &all)?;
+        self.write_weights(f, &all)?;
         self.notes.iter().try_for_each(|note| writeln!(f, "\nNote: {}", table::plain(note)))?;
         write!(f, "{}", Absent(&self.nodes))
     }

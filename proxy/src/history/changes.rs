@@ -50,8 +50,19 @@ impl History {
         if old == new && pairs.clone().any(|(old, new)| ranges(old) != ranges(new)) {
             self.record(Kind::Frontend, Some(service), "the source ranges changed");
         }
-        if pairs.any(|(old, new)| old.affinity_seconds != new.affinity_seconds) {
+        if pairs.clone().any(|(old, new)| old.affinity_seconds != new.affinity_seconds) {
             self.record(Kind::Frontend, Some(service), "the session affinity changed");
+        }
+        if let Some((_, new)) = pairs.clone().find(|(old, new)| old.pool.algorithm() != new.pool.algorithm()) {
+            self.record(
+                Kind::Frontend,
+                Some(service),
+                &format!("the algorithm is now {}", new.pool.algorithm().name()),
+            );
+        }
+        if let Some((_, new)) = pairs.find(|(old, new)| old.pool.asked_shares() != new.pool.asked_shares()) {
+            let shares = new.pool.asked_shares().map_or("none".into(), ToString::to_string);
+            self.record(Kind::Frontend, Some(service), &format!("the shares are now {shares}"));
         }
     }
 

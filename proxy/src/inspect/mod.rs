@@ -44,6 +44,7 @@ pub enum Request {
         from: Option<IpAddr>,
         /// The same client in the other family.
         also_from: Option<IpAddr>,
+        from_port: Option<u16>,
         /// Leaves the kernel unread.
         #[serde(default)]
         plan_only: bool,
@@ -89,6 +90,8 @@ pub fn commands() -> [Command; 9] {
         Arg::new("TARGET").value_parser(target::parse).help("namespace/name[:port] or address:port[/protocol]");
     let selection = Arg::new("selection").value_name("NAMESPACE[/NAME]");
     let from = Arg::new("from").long("from").value_name("CLIENT").value_parser(explain::client::parse);
+    let from_port =
+        Arg::new("from-port").long("from-port").value_name("PORT").value_parser(value_parser!(u16).range(1..));
     let probe = Arg::new("probe").long("probe").action(ArgAction::SetTrue);
     let render = reporting("render", "Print what a mode would program for some manifests. Needs no privilege");
     [
@@ -101,6 +104,7 @@ pub fn commands() -> [Command; 9] {
                     "The client's address, or a pod of this node as [namespace/]name [default: each kind of client]",
                 ),
             )
+            .arg(from_port.requires("from").help("The client's port, which a hash by flow goes by"))
             .arg(probe.help("Try the frontends and each backend with a few real connections")),
         reporting("history", "Show what has changed on this node, and when").arg(target),
         reporting("top", "Show connections by Service and backend: live on a terminal, and otherwise once")
@@ -132,7 +136,8 @@ async fn dispatch(name: &str, arguments: &ArgMatches) -> Result<i32, Failure> {
         "explain" => {
             let (target, from) =
                 (arguments.get_one("TARGET").cloned().expect("required"), arguments.get_one("from").cloned());
-            Ok(show(&explain::run(target, from, arguments.get_flag("probe")).await?, arguments))
+            let from_port = arguments.get_one("from-port").copied();
+            Ok(show(&explain::run(target, from, from_port, arguments.get_flag("probe")).await?, arguments))
         }
         "history" => ask::<History>(Request::History { target: arguments.get_one("TARGET").cloned() }, arguments).await,
         "top" => watch(Request::Top { selection: arguments.get_one("selection").cloned() }, arguments).await,
@@ -183,9 +188,9 @@ pub async fn answer(request: Request, view: &Arc<View>) -> Result<Value, String>
         Request::Services { selection } => {
             serde_json::to_value(view.ask(|view| services::gather(view, selection)).await?)
         }
-        Request::Explain { target, from, also_from, plan_only } => {
+        Request::Explain { target, from, also_from, from_port, plan_only } => {
             let from = from.into_iter().chain(also_from).collect();
-            serde_json::to_value(explain::agent::gather(view, target, from, plan_only).await?)
+            serde_json::to_value(explain::agent::gather(view, target, from, from_port, plan_only).await?)
         }
         Request::Pod { namespace, name } => {
             serde_json::to_value(view.ask(move |view| explain::client::in_slices(view, &namespace, &name)).await?)

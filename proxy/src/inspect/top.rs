@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use conntrack::{Filter, Flow};
+use conntrack::{Filter, Flow, Sightings};
 use ebpf::edge::{Kind, Phase};
 use model::{Family, FrontendKey, Host, PerFamily, Protocol, ServicePort};
 use reports::explain::Names;
@@ -85,9 +85,9 @@ pub fn gather(view: &View, selection: Option<String>) -> Result<Top, String> {
         });
         result.map_err(|error| error.to_string())
     };
-    let (started, mut before) = (Instant::now(), Vec::new());
-    read(&mut |_, flow| before.push((flow.id, flow.bytes().unwrap_or_default())))?;
-    before.sort_unstable();
+    let (started, mut before) = (Instant::now(), Sightings::default());
+    read(&mut |_, flow| before.add(flow, flow.bytes().unwrap_or_default()))?;
+    before.sort();
     std::thread::sleep(INTERVAL.saturating_sub(started.elapsed()));
 
     let (seconds, mut rows) = (started.elapsed().as_secs_f64(), BTreeMap::<usize, BTreeMap<SocketAddr, Counts>>::new());
@@ -97,7 +97,7 @@ pub fn gather(view: &View, selection: Option<String>) -> Result<Top, String> {
         }
     };
     read(&mut |port, flow| {
-        let earlier = before.binary_search_by_key(&flow.id, |it| it.0).ok().map(|at| before[at].1);
+        let earlier = before.note_of(flow);
         let rate =
             |way: usize| Some(flow.bytes()?[way].saturating_sub(earlier.unwrap_or_default()[way]) as f64 / seconds);
         let counts = Counts {

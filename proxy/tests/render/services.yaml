@@ -40,3 +40,23 @@ endpoints: [{addresses: [10.244.1.3]}, {addresses: [10.244.2.4]}]
 kind: Service
 metadata: {name: empty}
 spec: {clusterIPs: [10.96.0.2, "fd00:96::2"], ports: [{port: 443}]}
+---
+kind: Service
+metadata: {name: hashed, annotations: {fairlead/algorithm: hash, fairlead/hash-table-size: "23"}}
+spec: {clusterIP: 10.96.0.3, ports: [{port: 80}]}
+---
+kind: EndpointSlice
+metadata: {name: hashed, labels: {kubernetes.io/service-name: hashed}}
+addressType: IPv4
+ports: [{port: 8080}]
+endpoints: [{addresses: [10.244.1.5]}, {addresses: [10.244.2.5]}]
+---
+kind: Service
+metadata: {name: canary, annotations: {fairlead/algorithm: least-connections, fairlead/shares: canary-*=25}}
+spec: {clusterIP: 10.96.0.4, ports: [{port: 80}]}
+---
+kind: EndpointSlice
+metadata: {name: canary, labels: {kubernetes.io/service-name: canary}}
+addressType: IPv4
+ports: [{port: 8080}]
+endpoints: [{addresses: [10.244.1.6], targetRef: {name: canary-0}}, {addresses: [10.244.2.6]}]

@@ -19,6 +19,12 @@ pub struct Finding {
     pub dialled: Option<SocketAddr>,
     pub allowed_sources: Option<Vec<String>>,
     pub affinity_seconds: Option<u32>,
+    /// An agent of an earlier release names none.
+    #[serde(default)]
+    pub algorithm: Option<String>,
+    /// What else bears on the choice of a backend, in words.
+    #[serde(default)]
+    pub balancing: Vec<String>,
     pub ways: Vec<Way>,
     /// In the order in which a connection meets them.
     pub paths: Vec<String>,
@@ -39,6 +45,7 @@ pub enum Shortcut {
 
 /// What becomes of a connection from these classes of client.
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Way {
     pub from: Vec<String>,
     pub action: Action,
@@ -46,6 +53,27 @@ pub struct Way {
     pub cause: String,
     pub backends: Vec<SocketAddr>,
     pub excluded: Vec<Excluded>,
+    /// Empty where the backends are equals, and drawn at random.
+    #[serde(default)]
+    pub weights: Vec<Weight>,
+    /// The backend that a hash gives the client that was named.
+    #[serde(default)]
+    pub hashed_to: Option<SocketAddr>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Weight {
+    pub backend: SocketAddr,
+    /// Of new connections.
+    pub percent: f64,
+    pub reasons: Vec<String>,
+}
+
+impl Weight {
+    pub fn cells(&self) -> [String; 3] {
+        let why = if self.reasons.is_empty() { "an even part".into() } else { self.reasons.join("; ") };
+        [self.backend.to_string(), format!("{:.1} %", self.percent), why]
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,6 +141,8 @@ impl fmt::Display for Finding {
         writeln!(f, "{}  {}  {}", entry.title(), entry.kind, entry.place)?;
         self.allowed_sources.iter().try_for_each(|it| writeln!(f, "  allowed sources: {}", table::list(it)))?;
         self.affinity_seconds.iter().try_for_each(|it| writeln!(f, "  affinity: by client address, for {it} s"))?;
+        let balancing = Vec::from_iter(self.algorithm.iter().chain(&self.balancing).map(String::as_str)).join("; ");
+        self.algorithm.iter().try_for_each(|_| writeln!(f, "  algorithm: {balancing}"))?;
         self.ways.iter().try_for_each(|way| write!(f, "{way}"))?;
         writeln!(f, "  path: {}", self.paths.join("\n    then "))?;
         writeln!(f, "  flows in conntrack: {}, of which {} unanswered", flows.count, flows.unanswered)?;
@@ -145,9 +175,13 @@ impl Way {
 impl fmt::Display for Way {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  from {}: {} ({})", self.from.join(", "), self.fate(), self.cause)?;
-        if self.action == Action::Forward {
+        if self.action == Action::Forward && self.weights.is_empty() {
             writeln!(f, "    to {}", table::list(&self.backends))?;
         }
+        for [backend, share, why] in self.weights.iter().map(Weight::cells) {
+            writeln!(f, "    to {backend}: {share} ({why})")?;
+        }
+        self.hashed_to.iter().try_for_each(|backend| writeln!(f, "    this client is hashed to {backend}"))?;
         self.excluded.iter().try_for_each(|Excluded { address, port, reason }| match port {
             Some(port) => writeln!(f, "    not {}: {reason}", SocketAddr::new(*address, *port)),
             None => writeln!(f, "    not {address}: {reason}"),

@@ -10,7 +10,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::frontend::{Action, Excluded, Finding, Flow, Flows, Kernel, Shortcut, Way};
+pub use self::frontend::{Action, Excluded, Finding, Flow, Flows, Kernel, Shortcut, Way, Weight};
 pub use self::probe::{Attempt, Outcome, Probe, Role};
 pub use self::verdict::{Cause, Verdict};
 use crate::{Report, table};

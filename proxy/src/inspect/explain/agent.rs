@@ -20,10 +20,16 @@ const WRITE_TIME: Duration = Duration::from_millis(200);
 const SAMPLE_PODS: usize = 3;
 
 /// `from` has at most one address of each family.
-pub async fn gather(view: &Arc<View>, target: Target, from: Vec<IpAddr>, plan_only: bool) -> Result<Answer, String> {
+pub async fn gather(
+    view: &Arc<View>,
+    target: Target,
+    from: Vec<IpAddr>,
+    from_port: Option<u16>,
+    plan_only: bool,
+) -> Result<Answer, String> {
     let mut clients = Vec::new();
     for address in from.iter().map(IpAddr::to_canonical) {
-        clients.push((address, addresses::interface_towards(address).await));
+        clients.push((address, addresses::interface_towards(address).await, from_port));
     }
     let make_plan = || {
         let (target, clients) = (target.clone(), clients.clone());

@@ -48,7 +48,7 @@ pub fn of_frontend(frontend: &Frontend, finding: &Finding, client: Option<&Clien
             "Dial the Node's own address, or add this one to --nodeport-addresses",
         );
     }
-    if let Some((address, _)) = client.filter(|it| !frontend.admits(it.0)) {
+    if let Some((address, ..)) = client.filter(|it| !frontend.admits(it.0)) {
         let ranges = some_of(finding.allowed_sources.iter().flatten());
         return Verdict::new(
             Cause::OutsideSourceRanges,

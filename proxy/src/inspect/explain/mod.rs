@@ -2,6 +2,7 @@
 //! looks at what else on the node stands in the way, so that no other program's rules are ever parsed in the agent.
 
 pub mod agent;
+mod balancing;
 pub mod client;
 mod dead_ends;
 mod obstacles;
@@ -43,7 +44,12 @@ struct Settings {
     pods: Vec<IpAddr>,
 }
 
-pub(super) async fn run(target: Target, from: Option<Client>, probes: bool) -> Result<Explanation, Failure> {
+pub(super) async fn run(
+    target: Target,
+    from: Option<Client>,
+    from_port: Option<u16>,
+    probes: bool,
+) -> Result<Explanation, Failure> {
     let started = Instant::now();
     let addresses = match &from {
         Some(client) => client.addresses(&target).await?,
@@ -51,7 +57,7 @@ pub(super) async fn run(target: Target, from: Option<Client>, probes: bool) -> R
     };
     let ask = |from: &[IpAddr], plan_only| {
         let (target, from, also_from) = (target.clone(), from.first().copied(), from.get(1).copied());
-        async move { admin::ask::<Answer>(&Request::Explain { target, from, also_from, plan_only }).await }
+        async move { admin::ask::<Answer>(&Request::Explain { target, from, also_from, from_port, plan_only }).await }
     };
     // On a large node these two take seconds, so they go on beside a probe, which does not wait for them for long.
     let (mut whole, reading) = (tokio::spawn(ask(&addresses, false)), tokio::spawn(Rules::read()));

@@ -4,17 +4,18 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use model::{Class, Family, Frontend, Host, Model, Name, Packet, Protocol, Route, ServicePort, Table};
+use model::{Class, Family, Frontend, Host, Kind, Model, Name, Notice, Packet, Protocol, Route, ServicePort, Table};
 use reports::explain::{Action, Cause, Endpoint, Excluded, Explanation, Finding, Kernel, Shortcut, Verdict, Way};
 use reports::protocol::Named;
 use reports::services::Entry;
 use reports::target::Target;
 
+use super::balancing;
 use crate::stages::PortStatus;
 use crate::view::View;
 
-/// The client's address, and the interface that leads to it.
-pub(super) type Client = (IpAddr, Option<String>);
+/// The client's address, the interface that leads to it, and its port.
+pub(super) type Client = (IpAddr, Option<String>, Option<u16>);
 
 /// A frontend that the target names.
 pub(super) struct Match {
@@ -26,7 +27,7 @@ pub(super) struct Match {
 
 pub(super) fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Match>, Explanation) {
     let (mut matches, mut problems) = (Vec::new(), Vec::new());
-    let client_in = |family: Family| clients.iter().find(|(address, _)| family.holds(*address));
+    let client_in = |family: Family| clients.iter().find(|(address, ..)| family.holds(*address));
     for &family in view.families.iter().filter(|family| clients.is_empty() || client_in(**family).is_some()) {
         let (ports, host) = (view.ports(family), view.tables[family].read().host.clone());
         let found = find(&ports, &host, target);
@@ -50,6 +51,8 @@ pub(super) fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Mat
                 allowed_sources: (frontend.allowed_sources.as_ref())
                     .map(|list| list.ranges().iter().map(ToString::to_string).collect()),
                 affinity_seconds: port.affinity_seconds,
+                algorithm: Some(port.pool.algorithm().name().into()),
+                balancing: balancing::remarks(&model, port, client_in(family).map(|it| (it.0, it.2))),
                 ways: ways(&model, &table, port, frontend, dialled, client_in(family)),
                 paths: vec![view.surveyor.name()],
                 shortcut,
@@ -72,6 +75,7 @@ pub(super) fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Mat
         node: view.config.settings.node_name.clone(),
         endpoints: endpoints(view, &matches),
         faults: faults.collect(),
+        notes: notes_on_annotations(view, &matches),
         problems: problems.into_iter().chain(unmatched).map(|(_, problem)| problem).collect(),
         ..Explanation::default()
     };
@@ -88,6 +92,14 @@ fn verdict(target: &Target, (cause, problem): &(Cause, String)) -> Verdict {
         _ => ("Nothing serves", "Check the name, the port and the protocol against fairlead services"),
     };
     Verdict::new(*cause, format!("{start} {target}: {problem}"), advice)
+}
+
+fn notes_on_annotations(view: &View, matches: &[Match]) -> Vec<String> {
+    let (model, services) = (view.model.read(), BTreeSet::from_iter(matches.iter().map(|it| &it.port.id.service)));
+    let is_about_these =
+        |it: &&Notice| it.kind == Kind::Node || (it.kind == Kind::Service && services.contains(&it.object));
+    let notices = model.notices().filter(|it| it.is_about_annotations()).filter(is_about_these);
+    notices.map(|it| format!("{}: {}", it.reason, it.message)).collect()
 }
 
 fn endpoints(view: &View, matches: &[Match]) -> Vec<Endpoint> {
@@ -142,7 +154,7 @@ fn find<'a>(
 
 fn as_packet<'a>(
     host: &Host,
-    (source, interface): &'a Client,
+    (source, interface, _): &'a Client,
     destination: SocketAddr,
     protocol: Protocol,
 ) -> Packet<'a> {
@@ -167,6 +179,8 @@ fn ways(
             cause: cause.into(),
             backends: vec![],
             excluded: vec![],
+            weights: vec![],
+            hashed_to: None,
         }]
     };
     let Some(destination) = destination.filter(|it| host.route(frontend, it.ip(), Class::Outside).is_some()) else {
@@ -192,6 +206,8 @@ fn ways(
             cause: model.cause(frontend, class).into(),
             backends: route.list().map_or(Vec::new(), |list| port.pool.sorted(list).collect()),
             excluded: model.exclusions(port, route).into_iter().map(excluded).collect(),
+            weights: route.list().map_or(Vec::new(), |list| balancing::weights(model, port, list)),
+            hashed_to: route.list().zip(client).and_then(|(list, it)| balancing::hashed_to(port, list, (it.0, it.2))),
         }
     };
     let Some(client) = client else {
@@ -230,7 +246,7 @@ fn no_match(view: &View, target: &Target, clients: &[Client]) -> (Cause, String)
         }
         Target::Address { address, protocol } => {
             let family = Family::of(address.ip());
-            let (own, client) = ((family.localhost(), None), clients.iter().find(|it| family.holds(it.0)));
+            let (own, client) = ((family.localhost(), None, None), clients.iter().find(|it| family.holds(it.0)));
             if client.is_none() && !clients.is_empty() {
                 return (Cause::NoSuchFrontend, "the client and the target are of different address families".into());
             }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use conntrack::{Filter, Flow};
+use conntrack::{Filter, Flow, Sightings};
 use model::{Family, Notice, Protocol, ServicePort, Tally, Update};
 use tracing::debug;
 
@@ -26,14 +26,14 @@ pub struct Counter {
     stage: Recount,
     conntrack: conntrack::Table,
     sink: Sink,
-    /// The ids of the last count's flows, sorted, each with whether it had been answered.
-    seen: Vec<(u32, bool)>,
+    /// The last count's flows, each with whether it had been answered.
+    seen: Sightings<bool>,
     is_failing: bool,
 }
 
 impl Counter {
     pub fn new(stage: Recount, conntrack: conntrack::Table, sink: Sink) -> Self {
-        Self { stage, conntrack, sink, seen: Vec::new(), is_failing: false }
+        Self { stage, conntrack, sink, seen: Sightings::default(), is_failing: false }
     }
 
     pub fn run(mut self) {
@@ -44,7 +44,7 @@ impl Counter {
             let result = self.count(&ports);
             let rest = thread_cpu_time().saturating_sub(cpu) * SHARE;
             (earliest, latest) = (started + rest.max(SHORT_PERIOD), started + PERIOD);
-            debug!(ports = ports.len(), flows = self.seen.len(), took = ?started.elapsed(), "counted connections");
+            debug!(ports = ports.len(), took = ?started.elapsed(), "counted connections");
             match result {
                 Ok(tallies) => self.report(&ports, tallies),
                 Err(error) => self.fail(&ports[0], &error),
@@ -57,7 +57,7 @@ impl Counter {
         let mut state = self.stage.state.lock();
         self.stage.changed.wait_while_until(&mut state, |it| !it.is_outdated, until);
         if state.ports.is_empty() {
-            self.seen = Vec::new();
+            self.seen = Sightings::default();
             self.stage.changed.wait_while(&mut state, |it| it.ports.is_empty());
         }
         state.is_outdated = false;
@@ -71,7 +71,7 @@ impl Counter {
             let frontends = kinds.entry((Family::of(port.cluster_ip), port.id.protocol)).or_default();
             frontends.extend(port.frontends.iter().map(|frontend| (frontend.key, index)));
         }
-        let (mut tallies, mut seen) = (vec![Tallies::new(); ports.len()], Vec::with_capacity(self.seen.len()));
+        let (mut tallies, mut seen) = (vec![Tallies::new(); ports.len()], Sightings::default());
         for ((family, protocol), frontends) in kinds {
             let host = self.stage.tables[family].read().host.clone();
             let only_port =
@@ -81,13 +81,12 @@ impl Counter {
             self.conntrack.for_each(&filter, |flow| {
                 let dialled = host.keys_dialled(flow.destination, protocol).find_map(|key| frontends.get(&key));
                 if let Some(&index) = dialled.filter(|index| ports[**index].keeps(flow.server)) {
-                    let before = self.seen.binary_search_by_key(&flow.id, |it| it.0).ok().map(|at| self.seen[at].1);
-                    add(tallies[index].entry(flow.server).or_default(), flow, before);
-                    seen.push((flow.id, flow.answered));
+                    add(tallies[index].entry(flow.server).or_default(), flow, self.seen.note_of(flow));
+                    seen.add(flow, flow.answered);
                 }
             })?;
         }
-        seen.sort_unstable();
+        seen.sort();
         self.seen = seen;
         Ok(tallies)
     }
