@@ -39,9 +39,8 @@ fn metrics_cost(lab: &Lab<'_>) -> Vec<f64> {
 
 /// A client begins about twenty connects a second, and waits as clients do.
 fn ejection(lab: &Lab<'_>, round: u32) -> Option<f64> {
-    let mut web =
-        lab.service(&format!("watched-{round}"), Protocol::Tcp).in_families(&[Family::V4]).to(&[&lab.a, &lab.b]);
-    web.object["metadata"]["annotations"] = serde_json::json!({"fairlead/avoid-failing-backends": "true"});
+    let web = lab.service(&format!("watched-{round}"), Protocol::Tcp).in_families(&[Family::V4]);
+    let web = web.asking("avoid-failing-backends", "true").to(&[&lab.a, &lab.b]);
     let (address, proxy) = (lab.apply(web.clone()).cluster().addresses[0], lab.start(&[]));
     lab.client.reaches(&web.cluster(), &[&lab.a, &lab.b]);
     lab.b.nft("table ip fault { chain in { type filter hook input priority 0; tcp dport 8080 drop; }; }");

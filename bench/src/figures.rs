@@ -47,6 +47,14 @@ measures! {
     OutsideOverBare: "Outsider's connect, over a node without a proxy", "x";
     MetricsCost: "Connect with --service-metrics, over without", "x";
     Ejection: "A backend falls silent to its ejection", "s";
+    AlgorithmCost: "A connect, over one at random", "x";
+    HashedUpdate: "Slice of 100 written to first answer", "ms";
+    FlowsMoved: "The others' flows moved when one of ten goes", "%";
+    BusiestOfShort: "Busiest of ten over the mean: 10,000 short connections", "x";
+    BusiestOfLasting: "The same: 300 lasting connections", "x";
+    SlowShare: "With one of ten 10 times slower: its part of the requests", "%";
+    MeanRequest: "The mean request then", "ms";
+    SlowRequest: "The 99th percentile then", "ms";
     Throughput: "One echoed stream", "Gbit/s";
     ConnectionRate: "Connections", "1/s";
 }

@@ -24,23 +24,32 @@ pub fn save(folder: &Path, name: &str, services: impl Iterator<Item = Service>) 
 pub fn run(subjects: &[Subject]) -> Section {
     let (api, mut rows) = (ControlPlane::without_api(), Vec::new());
     for size in [10_000, 100_000].map(|services| Size { services, endpoints: 5 }) {
-        let folder = tempfile::tempdir_in(lab::scratch()).expect("a folder");
-        let fillers = Vec::from_iter((1..=size.services).filter(|number| !size.samples().contains(number)));
-        for numbers in fillers.chunks(SERVICES_PER_FILE) {
-            save(folder.path(), &numbers[0].to_string(), numbers.iter().map(|number| size.filler(*number)));
-        }
+        let folder = fillers(size);
         for subject in subjects.iter().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)) {
-            let mut row = Row::new(format!("{subject}, {} x 5", size.services));
-            if measure(&Lab::new(&api, *subject, Wiring::Bridge), size, folder.path(), &mut row).is_none() {
-                row.over_the_limit = Some(LIMIT.as_secs());
-            }
-            rows.push(row);
+            let name = format!("{subject}, {} x 5", size.services);
+            rows.push(row(&name, &Lab::new(&api, *subject, Wiring::Bridge), size, folder.path(), &[]));
         }
     }
     Section { title: "From manifests".into(), rows }
 }
 
-fn measure(lab: &Lab<'_>, size: Size, folder: &Path, row: &mut Row) -> Option<()> {
+/// A folder with all the Services but the samples.
+pub fn fillers(size: Size) -> tempfile::TempDir {
+    let folder = tempfile::tempdir_in(lab::scratch()).expect("a folder");
+    let fillers = Vec::from_iter((1..=size.services).filter(|number| !size.samples().contains(number)));
+    for numbers in fillers.chunks(SERVICES_PER_FILE) {
+        save(folder.path(), &numbers[0].to_string(), numbers.iter().map(|number| size.filler(*number)));
+    }
+    folder
+}
+
+pub fn row(name: &str, lab: &Lab<'_>, size: Size, folder: &Path, flags: &[&str]) -> Row {
+    let mut row = Row::new(name);
+    row.over_the_limit = measure(lab, size, folder, flags, &mut row).is_none().then_some(LIMIT.as_secs());
+    row
+}
+
+fn measure(lab: &Lab<'_>, size: Size, folder: &Path, flags: &[&str], row: &mut Row) -> Option<()> {
     let publish =
         |name: &str, number, backend| save(folder, name, [cluster::service(number).to(&[backend])].into_iter());
     size.samples().into_iter().for_each(|number| publish(&format!("sample-{number}"), number, &lab.a));
@@ -48,7 +57,7 @@ fn measure(lab: &Lab<'_>, size: Size, folder: &Path, row: &mut Row) -> Option<()
     let spawn = || {
         Proxy::spawn(
             &lab.node1,
-            lab.subject.command(&lab.node1).arg(Lab::cluster_cidr_flag()).arg("--manifests").arg(folder),
+            lab.subject.command(&lab.node1).arg(Lab::cluster_cidr_flag()).arg("--manifests").arg(folder).args(flags),
         )
     };
     let (_proxy, took, cpu) = contender::start(lab, size, &mut meter, LIMIT, spawn)?;

@@ -49,8 +49,9 @@ pub fn table(Section { title, rows }: &Section) -> String {
 }
 
 fn cell(row: &Row, measure: Measure) -> String {
-    // This ratio is judged to within a few per cent.
-    let number = |value: f64| if measure == Measure::PodOverDirect { format!("{value:.3}") } else { number(value) };
+    // These ratios are judged to within a few per cent.
+    let is_fine = [Measure::PodOverDirect, Measure::AlgorithmCost].contains(&measure);
+    let number = |value: f64| if is_fine { format!("{value:.3}") } else { number(value) };
     match row.figures.get(&measure) {
         None => String::new(),
         Some(it) if it.samples == 1 => number(it.median),

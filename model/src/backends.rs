@@ -8,22 +8,24 @@ use super::balance::percents;
 use super::objects::{Endpoint, Port, Slice};
 
 /// The group of each endpoint of each slice, for a Service with shares.
-#[derive(Default)]
-pub(super) struct Groups(Vec<Vec<Group>>);
+pub(super) struct Groups<'a>(Vec<Vec<Group>>, Option<&'a Shares>);
 
-impl Groups {
-    pub fn of(slices: &[Arc<Slice>], shares: Option<&Shares>) -> Self {
+impl<'a> Groups<'a> {
+    pub fn of(slices: &[Arc<Slice>], shares: Option<&'a Shares>) -> Self {
         let of_slice =
             |shares: &Shares, slice: &Slice| slice.named_endpoints().map(|it| shares.group_of(&it.1.pod)).collect();
-        Self(shares.map_or_else(Vec::new, |shares| slices.iter().map(|slice| of_slice(shares, slice)).collect()))
+        Self(
+            shares.map_or_else(Vec::new, |shares| slices.iter().map(|slice| of_slice(shares, slice)).collect()),
+            shares,
+        )
     }
 }
 
 /// The endpoints of one Service port, sorted by address and port, without duplicates.
-pub(super) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint, Group)>);
+pub(super) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint, Group)>, Option<&'a Shares>);
 
 impl<'a> Candidates<'a> {
-    pub fn gather(slices: &'a [Arc<Slice>], groups: &Groups, port: &Port) -> Self {
+    pub fn gather(slices: &'a [Arc<Slice>], groups: &Groups<'a>, port: &Port) -> Self {
         let mut found = Vec::new();
         for (index, slice) in slices.iter().enumerate() {
             let group = |at: usize| groups.0.get(index).map_or(0, |groups| groups[at]);
@@ -39,7 +41,7 @@ impl<'a> Candidates<'a> {
             (backend, it.terminating, !it.ready, !it.serving, !it.local, it, group)
         });
         found.dedup_by_key(|(backend, ..)| *backend);
-        Self(found)
+        Self(found, groups.1)
     }
 
     /// Ready endpoints that pass the hints, or else every one that is serving while it terminates.
@@ -50,7 +52,12 @@ impl<'a> Candidates<'a> {
         };
         self.for_this_node(node_hints, min_nearby)
             .or_else(|| self.hinted(min_nearby, for_zone))
-            .unwrap_or_else(|| self.ready_or_terminating(|_| true))
+            .unwrap_or_else(|| self.anywhere())
+    }
+
+    /// The same, whatever the hints.
+    pub fn anywhere(&self) -> Box<[SocketAddr]> {
+        self.ready_or_terminating(|_| true)
     }
 
     pub fn for_this_node(&self, node_hints: bool, min_nearby: usize) -> Option<Box<[SocketAddr]>> {
@@ -66,10 +73,11 @@ impl<'a> Candidates<'a> {
     }
 
     /// Leaves out those whose share is nothing, unless that is all of them.
-    pub fn with_a_share(&self, list: &[SocketAddr], shares: &Shares) -> Box<[SocketAddr]> {
+    fn with_a_share(&self, list: Box<[SocketAddr]>) -> Box<[SocketAddr]> {
+        let Some(shares) = self.1 else { return list };
         let percents = percents(shares, list.iter().map(|it| self.group(*it)));
         let chosen = Box::from_iter(list.iter().copied().filter(|it| percents[usize::from(self.group(*it))] > 0));
-        if chosen.is_empty() { list.into() } else { chosen }
+        if chosen.is_empty() { list } else { chosen }
     }
 
     pub fn local(&self) -> Box<[SocketAddr]> {
@@ -80,22 +88,23 @@ impl<'a> Candidates<'a> {
         self.select(|endpoint| endpoint.ready && endpoint.local)
     }
 
-    /// Hints count only if every ready endpoint has them and at least `least` point here.
+    /// Hints count only if every ready endpoint has them and at least `least` with a share point here.
     fn hinted(&self, least: usize, points_here: impl Fn(&Endpoint) -> Option<bool>) -> Option<Box<[SocketAddr]>> {
         if self.0.iter().any(|(_, endpoint, _)| endpoint.ready && points_here(endpoint).is_none()) {
             return None;
         }
-        Some(self.select(|endpoint| endpoint.ready && points_here(endpoint) == Some(true)))
-            .filter(|chosen| chosen.len() >= least.max(1))
+        let mut chosen = self.select(|endpoint| endpoint.ready && points_here(endpoint) == Some(true));
+        if self.1.is_some() {
+            let anywhere = self.anywhere();
+            chosen = self.with_a_share(chosen.into_iter().filter(|it| anywhere.binary_search(it).is_ok()).collect());
+        }
+        Some(chosen).filter(|chosen| chosen.len() >= least.max(1))
     }
 
     fn ready_or_terminating(&self, in_scope: impl Fn(&Endpoint) -> bool) -> Box<[SocketAddr]> {
         let ready = self.select(|endpoint| in_scope(endpoint) && endpoint.ready);
-        if ready.is_empty() {
-            self.select(|endpoint| in_scope(endpoint) && endpoint.serving && endpoint.terminating)
-        } else {
-            ready
-        }
+        let terminating = || self.select(|endpoint| in_scope(endpoint) && endpoint.serving && endpoint.terminating);
+        self.with_a_share(if ready.is_empty() { terminating() } else { ready })
     }
 
     fn select(&self, wanted: impl Fn(&Endpoint) -> bool) -> Box<[SocketAddr]> {

@@ -1,4 +1,4 @@
-//! From the lists that Kubernetes' rules choose to a port's pool: shares, then ejection, then the slots.
+//! From the lists that have been chosen to a port's pool: ejection, and then the slots.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -31,14 +31,11 @@ impl<'a> Pools<'a> {
     pub fn pool(
         &mut self,
         id: &PortId,
-        mut lists: Lists,
+        lists: Lists,
         candidates: &Candidates<'_>,
         failing: impl Iterator<Item = SocketAddr>,
     ) -> Pool {
         let terms = self.planner.terms;
-        if let Some(shares) = terms.shares {
-            lists = lists.map(|list| candidates.with_a_share(&list, shares));
-        }
         let ejected = eject(&lists, failing);
         let of_lists = |lists: Lists| {
             let state =

@@ -85,18 +85,17 @@ impl Model {
         let is_too_large = self.notices().any(|it| it.object == port.id.service && it.reason == "TooLarge");
         let list = route.list().unwrap_or(if route == Route::Drop { List::Local } else { List::Cluster });
         let by_node = candidates.for_this_node(node_hints, terms.min_nearby).is_some();
-        let chosen = match list {
-            List::Cluster => candidates.cluster(self.zone(), node_hints, terms.min_nearby),
-            List::Local => candidates.local(),
+        let (chosen, with_a_share) = match list {
+            List::Cluster => (candidates.cluster(self.zone(), node_hints, terms.min_nearby), candidates.anywhere()),
+            List::Local => (candidates.local(), candidates.local()),
         };
-        let with_a_share = terms.shares.map_or(chosen.clone(), |shares| candidates.with_a_share(&chosen, shares));
         let reason = |backend: &SocketAddr, endpoint: &Endpoint| match endpoint {
             _ if list == List::Local && !endpoint.local => "not local",
             _ if port.pool.state(*backend) == Some(State::Ejected) => "ejected",
-            _ if with_a_share.binary_search(backend).is_ok() && !is_too_large => "its weight is too small for a slot",
-            _ if chosen.binary_search(backend).is_ok() && !is_too_large => "its share is 0 %",
+            _ if chosen.binary_search(backend).is_ok() && !is_too_large => "its weight is too small for a slot",
             Endpoint { ready: false, terminating: true, .. } => "terminating",
             Endpoint { ready: false, .. } => "not ready",
+            _ if with_a_share.binary_search(backend).is_err() => "its share is 0 %",
             _ if is_too_large => "the Service is too large",
             _ if by_node => "another node",
             _ => "another zone",

@@ -1,4 +1,4 @@
-//! The commands of the README and of the migration page, which the stories run as they stand there.
+//! The commands of the README and of some pages of the manual, which the stories run as they stand there.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use lab::cluster::in_checkout;
 use parking_lot::Mutex;
 
-const PAGES: [&str; 2] = ["README.md", "docs/migration.md"];
+const PAGES: [&str; 3] = ["README.md", "docs/migration.md", "docs/balancing.md"];
 /// scripts/test-release.sh takes the first kind from the same pages, and scripts/build-test-image.sh the second.
 const RUN_ELSEWHERE: [&str; 2] = ["make ", "buildah "];
 

@@ -1,5 +1,6 @@
 //! What must be seen on other kernels, or needs a whole machine. scripts/test-kernel.sh runs it in a guest.
 
+mod balancing;
 mod conntrack_module;
 mod edge;
 mod ipvs;
@@ -78,6 +79,11 @@ fn on_5_10() -> Kernel {
     kernel.add(APPARMOR, Subject::fairlead(Mode::Userspace), &stories![old_kernel::the_relay_serves]);
     kernel.add(APPARMOR, Subject::fairlead(Mode::Ebpf), &stories![old_kernel::what_it_lacks_is_named]);
     kernel.add(APPARMOR, Subject::fairlead(Mode::Nftables), &stories![probe::names_the_rule_that_rejects]);
+    kernel.add(
+        APPARMOR,
+        Subject::fairlead(Mode::Nftables),
+        &stories![balancing::hashes_and_least_connections_are_served],
+    );
     kernel.add_bare("conntrack_module::is_loaded_by_asking", conntrack_module::is_loaded_by_asking);
     kernel
 }
@@ -100,12 +106,14 @@ fn on_6_1() -> Kernel {
     );
     kernel.add(SELINUX, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
     Subject::EDGE.into_iter().for_each(|it| kernel.add(APPARMOR, it, &stories![edge::forwards_and_survives_a_restart]));
+    kernel.add(APPARMOR, Subject::edge(Hook::Tc), &stories![balancing::hashes_and_least_connections_are_served]);
     kernel
 }
 
 fn on_6_12() -> Kernel {
     let mut kernel = Kernel::new("6.12");
     let [nftables, iptables, ebpf] = [Mode::Nftables, Mode::Iptables(Variant::Nft), Mode::Ebpf].map(Subject::fairlead);
+    kernel.add(APPARMOR, nftables, &stories![balancing::a_missing_module_is_named_and_the_service_served]);
     kernel.add(APPARMOR, nftables, &stories![services::are_served_and_survive_a_restart, user_namespace::is_served]);
     kernel.add(APPARMOR, iptables, &stories![services::are_served_and_survive_a_restart]);
     kernel.add(APPARMOR, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);

@@ -73,9 +73,19 @@ impl Rootless {
 fn a_user_namespace_gets_every_feature(lab: &Lab<'_>) {
     let (node, path) = (Rootless::new(lab), lab.folder.join("services.yaml"));
     let plain = lab.service("plain", Udp).to(&[&lab.a, &lab.a2]);
-    let (sticky, empty) = (lab.service("sticky", Tcp).sticky(600), lab.service("empty", Tcp));
+    let plain = plain.asking("algorithm", "least-connections");
+    let (sticky, empty) =
+        (lab.service("sticky", Tcp).sticky(600).asking("algorithm", "source-hash"), lab.service("empty", Tcp));
+    let canary = lab
+        .service("canary", Tcp)
+        .sticky(600)
+        .asking("shares", "a=90")
+        .to_endpoints([&lab.a, &lab.a2].map(Host::named_endpoint));
     let publish = |backends: &[&Host]| {
-        save(&path, &[plain.objects(), sticky.clone().to(backends).objects(), empty.objects()].concat())
+        save(
+            &path,
+            &[plain.objects(), sticky.clone().to(backends).objects(), empty.objects(), canary.objects()].concat(),
+        )
     };
     publish(&[&lab.a, &lab.a2]);
     let mut proxy = node.start(lab, &path);
@@ -83,11 +93,14 @@ fn a_user_namespace_gets_every_feature(lab: &Lab<'_>) {
     lab.outside.is_refused(&empty.cluster());
 
     let clients = Family::ALL.map(|family| outside_clients(lab, family, 40)).concat();
-    let pick = |client: &std::net::IpAddr| {
-        let address = sticky.cluster().only(Family::of(*client)).addresses[0];
+    let pick_of = |service: &Service, client: &std::net::IpAddr| {
+        let address = service.cluster().only(Family::of(*client)).addresses[0];
         let socket = lab.outside.client_socket(Some((*client, 0).into()), address, Tcp);
         Stream::connect(socket, address).greeting.backend().unwrap().to_owned()
     };
+    let of_canary = clients.iter().filter(|client| pick_of(&canary, client) == "a").count();
+    assert!(of_canary >= 58, "{of_canary} of 80");
+    let pick = |client: &_| pick_of(&sticky, client);
     let picks = || Vec::from_iter(clients.iter().map(pick));
     let first = picks();
     assert_eq!((BTreeSet::from_iter(&first).len(), &picks()), (2, &first));
@@ -110,6 +123,7 @@ fn a_user_namespace_gets_every_feature(lab: &Lab<'_>) {
 
     let report = node.sh(&format!("{:?} explain lab/sticky", program("fairlead")));
     assert!(report.contains("kernel: agrees"), "{report}");
+    assert!(report.contains("algorithm: source-hash") || report.contains("UnsupportedByMode"), "{report}");
     assert!(node.sh(&format!("{:?} list ruleset", program("nft-old"))).contains("table") || lab.subject.is_iptables());
 }
 
@@ -118,6 +132,9 @@ fn an_old_nft_lists_the_ruleset(lab: &Lab<'_>) {
     lab.apply(lab.service("plain", Udp).exposed().external_local().with(ranges).to(&[&lab.a, &lab.b, &lab.b2]));
     let sticky = lab.apply(lab.service("sticky", Tcp).exposed().sticky(600).to(&[&lab.a, &lab.b]));
     lab.apply(lab.service("empty", Tcp).exposed());
+    for algorithm in ["hash", "source-hash", "least-connections"] {
+        lab.apply(lab.service(algorithm, Tcp).exposed().asking("algorithm", algorithm).to(&[&lab.a, &lab.b]));
+    }
     let old = program("nft-old");
     let lists = || {
         let script = format!(

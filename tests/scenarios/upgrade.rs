@@ -20,6 +20,7 @@ scenarios! {
     a_stop_and_a_start_lose_nothing: needs_release(),
     a_kill_and_a_start_lose_nothing: needs_release(),
     a_successor_that_stood_by_loses_nothing: needs_release(),
+    the_release_serves_what_asks_for_an_algorithm: needs_release(),
     routes_metrics_and_reports_keep_their_names: needs_release(),
     flags_and_fields_keep_their_meaning: needs_release().in_one_mode(),
 }
@@ -63,6 +64,25 @@ fn a_successor_that_stood_by_loses_nothing(lab: &Lab<'_>) {
         assert!(old.stop().success());
         builds::ready(lab, new)
     });
+}
+
+/// As a node does that is not upgraded yet, and one that is rolled back.
+fn the_release_serves_what_asks_for_an_algorithm(lab: &Lab<'_>) {
+    let backends = [&lab.a, &lab.b];
+    let asking =
+        |algorithm| lab.service(algorithm, Tcp).exposed().asking("algorithm", algorithm).asking("shares", "b=0");
+    let services =
+        ["hash", "least-connections"].map(|it| lab.apply(asking(it).to_endpoints(backends.map(Host::named_endpoint))));
+    let reach =
+        |node, backends: &[&Host]| services.iter().for_each(|it| lab.outside.reaches(&it.node_port(node), backends));
+    let _newer = lab.start_on(&lab.node2, &[]);
+    for (build, backends) in [(Release, &backends[..]), (Current, &backends[..1]), (Release, &backends[..])] {
+        // Without a range, the release's relay would take the backends' port for its own.
+        let proxy = build.start(lab, &["--proxy-port-range=61000-64999"]);
+        reach(&lab.node1, backends);
+        reach(&lab.node2, &[&lab.a]);
+        assert!(proxy.stop().success());
+    }
 }
 
 /// `swap` gets the running release, the flags, and a change of Services to make on the way.

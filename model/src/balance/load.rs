@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use crate::{List, Pool, Protocol};
 
 /// What is left of a count's weight after the next one.
-const MEMORY: f64 = 0.8;
+const MEMORY: f64 = 0.9;
 /// A backend is taken to keep connections open as the others do, until it has shown about this many of its own.
 const PRIOR_CONNECTIONS: f64 = 4.0;
 /// A sound backend is this silent once in 12 times, and once in 400. The first counts for one that has never answered.
@@ -29,9 +29,11 @@ pub struct Tally {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Standing {
-    /// It has answered nobody yet.
+    /// It has answered nobody yet, or nobody since it lost most of its connections.
     Unproven,
-    Sound,
+    /// It has answered somebody, though nobody between the last two counts.
+    Quiet,
+    Answering,
     /// Connections should have reached it, and none was answered. With the chance that it is sound all the same.
     Suspect(f64),
 }
@@ -75,16 +77,23 @@ impl Load {
             let memory = if has_new { MEMORY } else { 1.0 };
             record.begun = record.begun * memory + f64::from(last.new);
             record.lasted = record.lasted * memory + f64::from(last.new_and_open);
-            if last.answered > 0 || (!self.expects_answers && last.open > 0) {
+            if self.answers(last) {
                 (record.has_answered, record.silence) = (true, 0.0);
             } else if before.contains_key(&backend) {
                 record.silence += LN_2 * f64::from(last.new) + odds[&backend];
             }
+            // A pod that crashes is then the idlest, and may still be listed as ready.
+            let had_lasted = record.last.open - record.last.new_and_open;
+            record.has_answered &= had_lasted < 2 || last.open - last.new_and_open >= had_lasted / 2;
             self.records.insert(backend, Record { last, ..record });
         }
         let sum = |of: fn(&Record) -> f64| 1.0 + self.records.values().map(of).sum::<f64>();
         self.usual_retention = sum(|it| it.lasted) / sum(|it| it.begun);
         true
+    }
+
+    fn answers(&self, tally: Tally) -> bool {
+        tally.answered > 0 || (!self.expects_answers && tally.open > 0)
     }
 
     pub fn last(&self, backend: SocketAddr) -> Tally {
@@ -104,11 +113,12 @@ impl Load {
     }
 
     pub fn standing(&self, backend: SocketAddr) -> Standing {
-        let Record { silence, has_answered, .. } = self.record(backend);
+        let Record { silence, has_answered, last, .. } = self.record(backend);
         match silence - SUSPECT_FROM[usize::from(has_answered)] {
             excess @ 0.0.. => Standing::Suspect((-excess).exp()),
-            _ if has_answered => Standing::Sound,
-            _ => Standing::Unproven,
+            _ if !has_answered => Standing::Unproven,
+            _ if self.answers(last) => Standing::Answering,
+            _ => Standing::Quiet,
         }
     }
 

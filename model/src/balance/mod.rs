@@ -83,12 +83,20 @@ impl Balancer<'_> {
         let members = weights.members();
         let counts = weights.fewest_slots(MAX_WEIGHTED_SLOTS.max(2 * members.len()).min(self.room) as u32);
         let slots = (0..).zip(&counts).flat_map(|(index, count)| std::iter::repeat_n(index, *count as usize)).collect();
-        let steering = self.load.filter(|_| !counts.contains(&0)).and_then(|load| {
-            let mut hasher = DefaultHasher::new();
-            (self.node_name, load.turn).hash(&mut hasher);
-            let chance = f64::from(hasher.finish() as u16) / 65_536.0;
-            Steerer { load, members, usual: &weights.fractions(), has_affinity: self.has_affinity, chance }.plan()
-        });
-        Filling { slots, steering, ..Filling::default() }
+        Filling { slots, steering: self.steering(members, &counts), ..Filling::default() }
+    }
+
+    /// Among the members that have a slot.
+    fn steering(&self, members: &[Member], counts: &[u32]) -> Option<(Vec<u32>, u32)> {
+        let (load, total) = (self.load?, f64::from(counts.iter().sum::<u32>()));
+        let indexes = Vec::from_iter((0..members.len()).filter(|at| counts[*at] > 0));
+        let (members, usual): (Vec<_>, Vec<_>) =
+            indexes.iter().map(|at| (members[*at], f64::from(counts[*at]) / total)).unzip();
+        let mut hasher = DefaultHasher::new();
+        (self.node_name, load.turn).hash(&mut hasher);
+        let chance = f64::from(hasher.finish() as u16) / 65_536.0;
+        let (rows, budget) =
+            Steerer { load, members: &members, usual: &usual, has_affinity: self.has_affinity, chance }.plan()?;
+        Some((rows.into_iter().map(|at| indexes[at as usize] as u32).collect(), budget))
     }
 }

@@ -4,6 +4,7 @@
 //! ones are drawn as usual, so neither a burst nor a stopped agent can heap them on one backend.
 
 use super::load::{Load, Standing};
+use super::slow_start::WARM;
 use super::weights::Member;
 
 /// So many connections are planned for where few have come lately, if the backends differ by as many.
@@ -12,6 +13,10 @@ const FEW: f64 = 20.0;
 const FLOOR: f64 = 1.0 / 16.0;
 /// How many connections beyond its usual share a backend gets before it has answered one.
 const ON_TRUST: f64 = 4.0;
+/// Beyond what it lacks, a backend gets at most so many times its usual share, and this part of its group's. The
+/// connections to come may last longer than those so far.
+const MOST_TIMES_USUAL: f64 = 3.0;
+const MOST_OF_GROUP: f64 = 0.9;
 /// A plan is not worth writing if every share is within this part of the usual one.
 const NEAR_ENOUGH: f64 = 0.1;
 /// The kernel keeps a budget as nanoseconds, an hour for each connection, in 64 bits.
@@ -47,7 +52,7 @@ impl Steerer<'_> {
     pub fn plan(&self) -> Option<(Vec<u32>, u32)> {
         let new = self.members.iter().map(|it| f64::from(self.load.last(it.backend).new)).sum::<f64>();
         let groups = self.groups();
-        let expected = new.max(groups.iter().map(|group| self.shortfall(group)).sum::<f64>().min(FEW));
+        let expected = new.max(groups.iter().flat_map(|group| self.shortfalls(group)).sum::<f64>().min(FEW));
         if expected < 1.0 {
             return None;
         }
@@ -56,9 +61,15 @@ impl Steerer<'_> {
         if shares.iter().zip(self.usual).all(|(share, usual)| (share - usual).abs() <= NEAR_ENOUGH * usual) {
             return None;
         }
-        let unproven = (0..shares.len()).filter(|at| self.standing(*at) == Standing::Unproven);
-        let at_stake = unproven.map(|at| shares[at] - self.usual[at]).fold(f64::MIN_POSITIVE, f64::max);
-        let budget = (expected + new).min(ON_TRUST / at_stake).min(MAX_BUDGET).round() as u32;
+        let trusted_for = |at: usize| {
+            let on_trust = ON_TRUST / (shares[at] - self.usual[at]).max(f64::MIN_POSITIVE);
+            match self.standing(at) {
+                Standing::Unproven => on_trust,
+                Standing::Quiet => on_trust.max(new),
+                Standing::Answering | Standing::Suspect(_) => MAX_BUDGET,
+            }
+        };
+        let budget = (0..shares.len()).map(trusted_for).fold((expected + new).min(MAX_BUDGET), f64::min).round() as u32;
         // Only another budget is a new one to the kernel.
         Some((self.rows(&shares), budget + (budget ^ self.load.turn) % 2))
     }
@@ -74,27 +85,34 @@ impl Steerer<'_> {
         self.load.standing(self.members[at].backend)
     }
 
-    /// How many connections would bring the others up to the busiest.
-    fn shortfall(&self, group: &[usize]) -> f64 {
+    /// How many connections would bring each up to the busiest.
+    fn shortfalls(&self, group: &[usize]) -> impl Iterator<Item = f64> {
         let lasting = |at: usize| self.load.lasting(self.members[at].backend);
         let level = group.iter().map(|at| lasting(*at) / self.usual[*at]).fold(0.0, f64::max);
-        group.iter().map(|at| level * self.usual[*at] - lasting(*at)).sum()
+        group.iter().map(move |at| (level * self.usual[*at] - lasting(*at)).max(0.0))
     }
 
     fn level(&self, group: &[usize], expected: f64, shares: &mut [f64]) {
-        let vessel = |at: &usize| {
+        let of_group = group.iter().map(|at| self.usual[*at]).sum::<f64>();
+        let vessel = |(at, shortfall): (&usize, f64)| {
             let (backend, usual) = (self.members[*at].backend, self.usual[*at] * expected);
             let (least, most) = match self.standing(*at) {
                 // Clients that come back to their own backends explain the silence as well.
                 Standing::Suspect(_) if self.has_affinity => (0.0, usual),
                 Standing::Suspect(trust) => (usual * FLOOR, usual * trust.max(FLOOR)),
-                Standing::Unproven | Standing::Sound => (0.0, expected),
+                _ if self.members[*at].warmth < WARM => (0.0, usual),
+                _ => (
+                    0.0,
+                    (usual * MOST_TIMES_USUAL)
+                        .min(of_group * expected * MOST_OF_GROUP)
+                        .max(usual + shortfall)
+                        .min(expected),
+                ),
             };
             let (lasting, retention) = (self.load.lasting(backend), self.load.retention(backend));
             Vessel { weight: self.usual[*at], lasting, retention, least, most }
         };
-        let vessels = Vec::from_iter(group.iter().map(vessel));
-        let of_group = group.iter().map(|at| self.usual[*at]).sum::<f64>();
+        let vessels = Vec::from_iter(group.iter().zip(self.shortfalls(group)).map(vessel));
         let taken = |level| vessels.iter().map(|it| it.takes(level)).sum::<f64>();
         let (mut low, mut high) =
             (0.0, vessels.iter().map(|it| (it.lasting + expected) / it.weight).fold(0.0, f64::max));

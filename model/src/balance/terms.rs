@@ -55,7 +55,9 @@ impl<'a> Terms<'a> {
         Self {
             algorithm,
             rows: own.hash_table_size.or(defaults.hash_table_size).unwrap_or(DEFAULT_ROWS),
-            wants_table: own.algorithm.is_some() || own.hash_table_size.is_some() || own.shares.is_some(),
+            wants_table: own.algorithm.is_some()
+                || own.hash_table_size.is_some()
+                || own.shares.as_ref().is_some_and(|it| !it.is_empty()),
             shares: own.shares.as_ref().or(defaults.shares.as_ref()).filter(|it| !it.is_empty()),
             slow_start: own.slow_start.or(defaults.slow_start).filter(|it| !it.is_zero() && !algorithm.is_hash()),
             min_nearby: own.min_nearby_backends.or(defaults.min_nearby_backends).unwrap_or(1) as usize,

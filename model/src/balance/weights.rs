@@ -61,7 +61,7 @@ impl<'a> Weights<'a> {
     }
 
     /// What part of the new connections each member is to get.
-    pub fn fractions(&self) -> Vec<f64> {
+    fn fractions(&self) -> Vec<f64> {
         let (warmth, total) = (self.by_group(|at| self.members[at].warmth.into()), self.percents.iter().sum::<u32>());
         let fraction = |it: &Member| {
             let group = usize::from(it.group);

@@ -48,5 +48,25 @@ pub fn read(given: &mut Given, mode: Mode) -> (Annotations, Option<String>) {
             Some(format!("the scheduler {scheduler:?} becomes the default algorithm {}", nearest.name()))
         }
     };
+    given.warnings.extend(in_vain(&defaults).map(String::from));
     (defaults, outcome)
+}
+
+fn in_vain(defaults: &Annotations) -> impl Iterator<Item = &'static str> {
+    let algorithm = defaults.algorithm.unwrap_or_default();
+    let cases = [
+        (
+            algorithm.is_hash() && defaults.hash_table_size.is_some(),
+            "the default hash-table-size holds only for Services that ask for a hash themselves, as the others get no table",
+        ),
+        (
+            algorithm.is_hash() && defaults.slow_start.is_some_and(|it| !it.is_zero()),
+            "the default slow-start has no effect on Services with the default algorithm, which is a hash",
+        ),
+        (
+            algorithm != Algorithm::Random && defaults.avoid_failing_backends == Some(true),
+            "the default avoid-failing-backends has no effect on Services with the default algorithm, which is not random",
+        ),
+    ];
+    cases.into_iter().filter_map(|(holds, warning)| holds.then_some(warning))
 }

@@ -162,3 +162,32 @@ fn a_bad_override_is_refused_with_its_cause() {
         assert!(message.contains(cause), "{fields}: {message}");
     }
 }
+
+#[test]
+fn a_scheduler_counts_under_ipvs_and_gives_way_to_a_default() {
+    use model::Algorithm::*;
+    let read = |mode: &str, scheduler: &str, flags: &[&str]| {
+        let config = with_file(&format!("{HEAD}mode: {mode}\nipvs: {{scheduler: '{scheduler}'}}"), flags).unwrap();
+        (config.settings.defaults.algorithm, config.ipvs_scheduler.is_some(), config.warnings.len())
+    };
+    let nearest = [("lc wlc sed nq", LeastConnections), ("sh", SourceHash), ("mh", Hash), ("rr wrr dh", Random)];
+    for (scheduler, algorithm) in nearest.into_iter().flat_map(|(all, it)| all.split(' ').map(move |one| (one, it))) {
+        assert_eq!(read("ipvs", scheduler, &[]), (Some(algorithm), true, 0), "{scheduler}");
+    }
+    assert_eq!(read("ipvs", "", &[]), (None, false, 0));
+    assert_eq!(read("nftables", "lc", &[]), (None, false, 1));
+    assert_eq!(read("ipvs", "lc", &["--config-override=mode: ebpf"]), (Some(LeastConnections), true, 0));
+    assert_eq!(read("ipvs", "lc", &["--service-default=algorithm=hash"]), (Some(Hash), true, 0));
+}
+
+#[test]
+fn defaults_are_checked_like_annotations() {
+    let read = |pairs: &[&str]| Config::from_flags(pairs.iter().flat_map(|it| ["--service-default", it]));
+    let config = read(&["shares=a=1,b=2", "fairlead/algorithm=random", "algorithm=hash", "slow-start=9s"]).unwrap();
+    let Annotations { algorithm, shares, .. } = config.settings.defaults;
+    assert_eq!((algorithm.unwrap().name(), &*shares.unwrap().to_string()), ("hash", "a=1,b=2"));
+    assert!(config.warnings.len() == 1 && config.warnings[0].contains("slow-start has no effect"));
+    let errors = read(&["hash", "algorithm=rr", "weight=1"]).unwrap_err().to_string();
+    let causes = ["must be KEY=VALUE", "must be one of random", "the key must be one of"];
+    assert!(errors.lines().count() == 3 && errors.lines().zip(causes).all(|(line, it)| line.contains(it)), "{errors}");
+}

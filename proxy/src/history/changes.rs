@@ -146,6 +146,9 @@ mod tests {
 
         let messages = Vec::from_iter(history.report(None).entries.into_iter().map(|it| it.message));
         assert_eq!(messages.len(), MAX_NAMED + 1);
-        assert_eq!([&messages[0], &messages[8]], ["10.0.0.1, ports 80 and 81 came", "the same for 92 more backends"]);
+        assert_eq!(
+            [&messages[0], &messages[8]],
+            ["pod-10.0.0.1 (10.0.0.1, ports 80 and 81) came", "the same for 92 more backends"]
+        );
     }
 }

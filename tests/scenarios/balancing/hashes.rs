@@ -107,6 +107,7 @@ fn a_default_hash_takes_no_table(lab: &Lab<'_>) {
     assert!(lab.subject.edge.is_none() || flows(&proxy, "taken") > 150.0);
     explains(lab, &many, &["algorithm: hash; as the node's default"]);
     explains(lab, &own, &["algorithm: random\n"]);
+    lab.node1.sh(&format!("nft list table ip6 fairlead | nft --check -f -; {:?} list ruleset", program("nft-old")));
     let elements = lab.node1.sh("nft list map ip fairlead address-cluster-backends");
     assert!(elements.matches(&format!("{} . ", many.cluster_ips()[V4])).count() <= 12, "{elements}");
 }

@@ -41,9 +41,12 @@ fn a_canary_gets_its_percentage(lab: &Lab<'_>) {
     let (stable, canaries) = (lab.replicas(&lab.a, 7), lab.replicas(&lab.b, 3));
     let web = lab.service("web", Tcp).exposed().asking("shares", "b-*=5");
     let web = lab.apply(web.to_endpoints([&stable[..1], &canaries].concat()));
-    let _proxy = start(lab, &[]);
+    let proxy = start(lab, &["--service-metrics"]);
     // Five standard deviations of 12,000 are one point.
     get(lab, &web, "b-", 5.0, 2000);
+    for scrape in 0..2 {
+        assert_eq!(proxy.metrics().sum("fairlead_backend_connections_total"), 12_000.0, "scrape {scrape}");
+    }
     explains(lab, &web, &["10.244.2.100:8080: 1.7 % (the pods b-* share 5 %)", "95.0 % (the other pods share 95 %)"]);
 
     let web = lab.apply(web.asking("shares", "b-*=40").to_endpoints([&stable, &canaries[..1]].concat()));

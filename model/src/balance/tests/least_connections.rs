@@ -108,6 +108,48 @@ fn a_backend_that_refuses_attracts_nothing_and_comes_back() {
 }
 
 #[test]
+fn a_backend_that_crashes_attracts_few() {
+    for (seed, rate) in (0..40).zip([1, 50].into_iter().cycle()) {
+        let mut node = Node::new(seed, Annotations::NONE, 1..=10);
+        node.run(10, 100, |_| Some(FOR_EVER));
+        node.run(seed as usize % 3, 0, |_| None);
+        node.connections.retain(|(it, ..)| *it != backend(1));
+        node.run(1, 0, |_| None);
+        let sent = node.run(100 / rate as usize, rate, |it| (it != backend(1)).then_some(FOR_EVER));
+        assert!(sent[&backend(1)] <= 32, "{seed}: {sent:?}");
+    }
+}
+
+#[test]
+fn short_connections_do_not_open_the_way_for_a_burst_or_flood_a_cold_backend() {
+    let mut node =
+        Node::new(1, Annotations { slow_start: Some(std::time::Duration::from_secs(600)), ..Annotations::NONE }, 1..=4);
+    node.rig.0.set_time(std::time::Instant::now());
+    node.rig.set(endpoints(1..=4).into_iter().rev().collect());
+    node.run(2, 120, |_| Some(FOR_EVER));
+    node.rig.set(endpoints(1..=5));
+    let cold = node.run(10, 500, |_| Some(0.005))[&backend(5)];
+    assert!((80..=170).contains(&cold), "a 41st of 5,000, and not {cold}");
+
+    node.rig.0.set_time(std::time::Instant::now() + std::time::Duration::from_secs(600));
+    node.run(3, 500, |_| Some(0.005));
+    let burst = node.run(1, 800, |_| Some(FOR_EVER));
+    assert!((300..=550).contains(&burst[&backend(5)]), "{burst:?}");
+}
+
+#[test]
+fn backends_without_a_slot_do_not_end_the_steering() {
+    let mut node = Node::new(
+        1,
+        Annotations { shares: shares(&[("pod-10.0.1.*", 1)]), ..Annotations::NONE },
+        (1..=60).chain(256..316),
+    );
+    node.run(3, 100, |_| Some(FOR_EVER));
+    let pool = &node.rig.port().pool;
+    assert!(pool.serving().count() < 120 && pool.steering(List::Cluster).is_some());
+}
+
+#[test]
 fn lasting_connections_end_up_level_and_ties_are_shared() {
     for seed in 0..20 {
         let sent = Node::new(seed, Annotations::NONE, 1..=10).run(50, 20, |_| Some(FOR_EVER));

@@ -114,12 +114,22 @@ fn hints_are_passed_over_while_they_leave_too_few() {
         (endpoint.hinted_here, endpoint.zone_hints) =
             (Some(at == 0), [if at < 3 { "here" } else { "there" }.into()].into());
     }
-    for (least, chosen) in [(1, 1), (2, 3), (3, 3), (4, 6), (9, 6)] {
-        let mut rig = Rig::new(Annotations { min_nearby_backends: Some(least), ..Annotations::NONE });
+    let in_a_zone = |annotations| {
+        let mut rig = Rig::new(annotations);
         let node = objects::Content::Node(objects::Node { zone: Some("here".into()), ..Default::default() }.into());
         rig.0.apply(Update::Object(Object { content: node, ..Object::deleted(Kind::Node, Name::new("", "here")) }));
+        rig
+    };
+    for (least, chosen) in [(1, 1), (2, 3), (3, 3), (4, 6), (9, 6)] {
+        let mut rig = in_a_zone(Annotations { min_nearby_backends: Some(least), ..Annotations::NONE });
         assert!(rig.set(all.clone()).sorted(List::Cluster).eq((1..=chosen).map(backend)), "{least}");
         let port = rig.port();
         assert_eq!(rig.0.passes_over_hints(&port), least > 1);
+    }
+    // Pods without a share are none to count.
+    for (least, last) in [(1, 3), (2, 6)] {
+        let (shares, min_nearby_backends) = (shares(&[("*.1", 0), ("*.2", 0)]), Some(least));
+        let pool = in_a_zone(Annotations { shares, min_nearby_backends, ..Annotations::NONE }).set(all.clone());
+        assert!(pool.sorted(List::Cluster).eq((3..=last).map(backend)), "{least}");
     }
 }

@@ -114,7 +114,9 @@ fn connections(config: &Config, port: &ServicePort, own_address: Option<IpAddr>)
         let is_internal = frontend.kind == FrontendKind::ClusterIp;
         let (origin, class) = if is_internal { (Origin::Pod, Class::Pod) } else { (Origin::Outside, Class::Outside) };
         let Route::Forward { list, masquerade } = frontend.routes.of(class) else { continue };
-        let has_shortcut = config.mode == Mode::Ebpf && port.affinity_seconds.is_none();
+        let has_shortcut = config.mode == Mode::Ebpf
+            && port.affinity_seconds.is_none()
+            && port.pool.algorithm() == model::Algorithm::Random;
         let is_at_socket =
             has_shortcut && is_internal && protocol == Protocol::Tcp && !masquerade && config.ebpf.scope == Scope::All;
         let takes = |udp| protocol == Protocol::Tcp || (udp && protocol == Protocol::Udp);

@@ -145,3 +145,17 @@ fn a_change_of_names_alone_is_kept_and_is_no_update() {
     assert_eq!(set("web-b", "farther", json!("west")), (0, 1, "10.0.0.1 web-0  ,10.0.0.2 web-b farther west".into()));
     assert_eq!(set("web-b", "farther", json!(1)), (0, 1, "10.0.0.1 web-0  ,10.0.0.2 web-b farther ".into()));
 }
+
+#[test]
+fn wrong_annotations_are_few_short_warnings_and_the_right_ones_count() {
+    let mut web = service("web", json!({"clusterIP": "10.96.0.1", "ports": [{"port": 80}]}));
+    web["metadata"]["annotations"] = json!({
+        "fairlead/algorithm": "hash", "fairlead/shares": "é".repeat(9000), "fairlead.io/shares": "a=1",
+        "fairleader.example/x": "", "other/algorithm": "none",
+    });
+    (0..100).for_each(|it| web["metadata"]["annotations"][format!("fairlead/x{it}")] = "".into());
+    let Object { flaws, warnings, content: Content::Service(read), .. } = object(&web) else { panic!("it is served") };
+    assert_eq!(read.annotations.as_ref().unwrap().algorithm, Some(model::Algorithm::Hash));
+    assert!(flaws.is_empty() && warnings.len() == 9 && warnings.iter().all(|(_, it)| it.len() < 250), "{warnings:?}");
+    assert!(warnings[0].1.ends_with("did you mean fairlead/shares?") && warnings[1].0 == Notice::INVALID_ANNOTATION);
+}

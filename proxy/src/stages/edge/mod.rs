@@ -187,8 +187,10 @@ impl Stage for Edge {
             };
             status.at_edge.extend((!offered.is_empty()).then_some(frontend.key));
             status.shortcuts.push((frontend.key, format!("the edge path: {account}")));
-            let count = |(backend, flows)| Count::new(Outcome::Connected(backend), flows, (key, list));
-            status.counts.extend(slots.into_iter().filter(|(backend, _)| backend.port() != 0).map(count));
+            let count = |(slot, (backend, flows))| Count::new(Outcome::Connected(backend), flows, (key, list, slot));
+            status
+                .counts
+                .extend(slots.into_iter().enumerate().filter(|(_, (backend, _))| backend.port() != 0).map(count));
         }
     }
 }

@@ -92,9 +92,18 @@ impl Compiler<'_, '_> {
                 self.mask(&mask.to_ne_bytes(), &[0; 4]);
                 self.compare(true, &value.to_ne_bytes());
             }
-            Statement::OneIn(count) => {
-                self.load(&[Field::Slot(*count)], REGISTER);
-                self.compare(true, &[0; 4]);
+            Statement::Chance(part, whole) => {
+                self.load(&[Field::Slot(*whole)], REGISTER);
+                // The kernel compares bytes.
+                let to_big_endian = [
+                    (NFTNL_EXPR_BYTEORDER_SREG, U32(REGISTER)),
+                    (NFTNL_EXPR_BYTEORDER_DREG, U32(REGISTER)),
+                    (NFTNL_EXPR_BYTEORDER_OP, code(libc::NFT_BYTEORDER_HTON)),
+                    (NFTNL_EXPR_BYTEORDER_LEN, U32(4)),
+                    (NFTNL_EXPR_BYTEORDER_SIZE, U32(4)),
+                ];
+                self.add(c"byteorder", to_big_endian);
+                self.rule.add_expr(&Cmp::new(CmpOp::Lt, part.to_be()));
             }
             Statement::SourcePortFrom(port) | Statement::SourcePortIs(port) => {
                 let operator = if matches!(statement, Statement::SourcePortIs(_)) { CmpOp::Eq } else { CmpOp::Gte };

@@ -136,6 +136,10 @@ impl Kernel {
         Ok(refusals.into_iter().filter_map(|it| Some((parts.get(it.sequence as usize)?.clone(), it.error))).collect())
     }
 
+    pub(super) fn has_set(&mut self, family: Family, set: &str) -> bool {
+        self.socket.ask(&request(libc::NFT_MSG_GETSET, family, TABLE).text(nfta::SET_NAME, set), |_| Some(())).is_ok()
+    }
+
     pub(super) fn set_size(&mut self, family: Family, set: &str) -> Option<usize> {
         let request = request(libc::NFT_MSG_GETSET, family, TABLE).text(nfta::SET_NAME, set);
         self.socket.ask(&request, |it| it.attributes().get(nfta::SET_COUNT)?.be_u32()).ok().map(|size| size as usize)

@@ -121,9 +121,17 @@ impl<'a> Placement<'a> {
     fn sticky_chain(&self, frontend: &Frontend, list: List) -> Option<StickyChain> {
         let seconds =
             self.port.affinity_seconds.filter(|_| self.sticky.is_none() && frontend.routes.forwards_to(list))?;
-        let tokens =
-            self.port.pool.slots(list).map(|(_, backend)| sticky_chains::token(&self.port.id, backend)).collect();
-        Some(StickyChain { form: KeyForm::of(&frontend.key), list, seconds, tokens })
+        let (pool, token) = (&self.port.pool, |backend| sticky_chains::token(&self.port.id, backend));
+        let mut weights = BTreeMap::from_iter(pool.weights(list));
+        let backend = |(slot, it)| {
+            Some(sticky_chains::Backend { slot: slot as u32, weight: weights.remove(&it)?, token: token(it) })
+        };
+        Some(StickyChain {
+            form: KeyForm::of(&frontend.key),
+            list,
+            seconds,
+            backends: pool.slots(list).filter_map(backend).collect(),
+        })
     }
 
     fn frontend_elements(&self, frontend: &Frontend, emit: &mut impl FnMut(Element)) {

@@ -59,7 +59,7 @@ impl Nftables {
         let wanted = if found.chains.is_empty() { Vec::new() } else { contents.chains() };
         let (wanted, mut scratch) =
             (HashMap::<_, _>::from_iter(wanted.iter().map(|it| (&it.name, it))), contents.batch());
-        // The findings may be older than a write, so whatever they say against a chain is asked again.
+        // The findings may be older than a write, so whatever they say against a chain or a set is asked again.
         for name in &found.chains {
             match (wanted.get(name), kernel.has_chain(family, TABLE, name)) {
                 (None, true) => edits.delete_chain(name),
@@ -70,7 +70,8 @@ impl Nftables {
                 _ => {}
             }
         }
-        contents.sets().filter(|set| !outline.sets.contains_key(&set.name())).for_each(|set| edits.add_set(set));
+        let is_missing = |set: &Set| !outline.sets.contains_key(&set.name()) && !kernel.has_set(family, &set.name());
+        contents.sets().filter(is_missing).for_each(|set| edits.add_set(set));
         sources::former_sets()
             .iter()
             .filter(|name| outline.sets.contains_key(*name))

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::chains::SharedChain;
 use super::draw::Draw;
 use super::sets::{KeyForm, Set};
-use super::syntax::Statement::{In, OneIn, Translate, Update};
+use super::syntax::Statement::{Chance, In, Translate, Update};
 use super::syntax::{Field, Lookup, Rule, Statement, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,8 +21,15 @@ pub struct StickyChain {
     pub form: KeyForm,
     pub list: List,
     pub seconds: u32,
-    /// By slot.
-    pub tokens: Arc<[u32]>,
+    pub backends: Arc<[Backend]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Backend {
+    pub token: u32,
+    /// The first of its slots, and their number.
+    pub slot: u32,
+    pub weight: u32,
 }
 
 /// The hashed text is part of the layout: a restart finds a backend's clients by it.
@@ -51,14 +58,18 @@ impl StickyChain {
             key.pop();
             Lookup([key, vec![Field::Constant(token)]].concat(), Set::Clients)
         };
-        let rule = |test, slot, token| {
+        let rule = |test, &Backend { slot, token, .. }| {
             let key = [self.form.key(), vec![Field::Constant(slot)]].concat();
             let backend = Lookup(key, Set::Backends(self.form, self.list));
             vec![test, Update(client(token), None, self.seconds), Translate(backend)]
         };
-        let (slots, count) = (|| (0..).zip(self.tokens.iter().copied()), self.tokens.len() as u32);
-        let remembered = slots().map(|(slot, token)| rule(In(client(token)), slot, token));
-        let drawn = slots().map(|(slot, token)| rule(OneIn(count - slot), slot, token));
+        let count = self.backends.iter().map(|it| it.weight).sum::<u32>();
+        let remembered = self.backends.iter().map(|it| rule(In(client(it.token)), it));
+        let drawn = self.backends.iter().scan(count, |left, it| {
+            let chance = Chance(it.weight, *left);
+            *left -= it.weight;
+            Some(rule(chance, it))
+        });
         // A full set ends each rule above.
         let without_affinity = SharedChain::Pick(self.form, self.list, Draw::Random(count.next_power_of_two())).name();
         remembered.chain(drawn).chain([vec![Statement::Verdict(Verdict::Goto(without_affinity))]]).collect()

@@ -123,8 +123,8 @@ pub enum Statement {
     MarkIs(u32),
     /// Whether the bits of the packet's priority that the first number selects are the second.
     PriorityIs(u32, u32),
-    /// True for one packet in this many, at random.
-    OneIn(u32),
+    /// True for so many packets in so many, at random.
+    Chance(u32, u32),
     SourcePortFrom(u16),
     SourcePortIs(u16),
     PortIs(u16),

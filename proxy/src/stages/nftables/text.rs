@@ -124,7 +124,7 @@ impl Printer {
             Statement::HasMark(mark) => format!("meta mark & {mark:#x} != 0"),
             Statement::MarkIs(mark) => format!("meta mark {mark:#x}"),
             Statement::PriorityIs(mask, value) => format!("meta priority & {} == {}", class(*mask), class(*value)),
-            Statement::OneIn(count) => format!("{} 0", field(&Field::Slot(*count))),
+            Statement::Chance(part, whole) => format!("{} < {part}", field(&Field::Slot(*whole))),
             Statement::IsFirst => "ct status & confirmed == 0".into(),
             Statement::SetPriority(bits) => format!("meta priority set meta priority | {}", class(*bits)),
             Statement::ClearPriority(bits) => format!("meta priority set meta priority & {}", class(!bits)),

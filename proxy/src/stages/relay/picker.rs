@@ -133,8 +133,16 @@ impl State {
             let busy = (u64::from(open) << 16) / u64::from(weight);
             (shunned_until.is_some_and(|until| until > now), busy, fastrand::u32(..) / weight, backend)
         };
-        let peers = pool.weights(list).filter(|(it, _)| is_left(it) && pool.group(*it) == pool.group(drawn));
-        peers.map(load).min().map(|(.., backend)| backend)
+        let peers =
+            Vec::from_iter(pool.weights(list).filter(|(it, _)| is_left(it) && pool.group(*it) == pool.group(drawn)));
+        // One that is still warming up gets no more than the draw gives it.
+        let warm = peers.iter().map(|(_, weight)| *weight).max()?;
+        peers
+            .into_iter()
+            .filter(|(backend, weight)| *weight == warm || *backend == drawn)
+            .map(load)
+            .min()
+            .map(|(.., backend)| backend)
     }
 }
 

@@ -195,7 +195,7 @@ impl Stage for Socket {
         status
             .shortcuts
             .push((FrontendKey::at(frontend, Protocol::Tcp), format!("the socket path: {}", describe(&offer))));
-        let count = |(backend, value)| Count::new(survey::Outcome::Connected(backend), value, list);
-        status.counts.extend(slots.into_iter().map(count));
+        let count = |(slot, (backend, value))| Count::new(survey::Outcome::Connected(backend), value, (list, slot));
+        status.counts.extend(slots.into_iter().enumerate().map(count));
     }
 }
