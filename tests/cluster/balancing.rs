@@ -67,7 +67,7 @@ pub fn a_canary_and_a_slow_start_run(mode: Mode) {
         site.annotate("fairlead/shares='web-canary-*=5'");
         site.cluster.api.apply(&canary);
         site.cluster.rolled_out(NAMESPACE, "deployment/web-canary");
-        site.explains("1.7 % (the pods web-canary-* share 5 %)", true);
+        ["leads to 5 backends", "(the pods web-canary-* share 5 %)"].iter().for_each(|it| site.explains(it, true));
     });
     // Three pods of five. A point is five standard deviations of these 12,000 connections.
     let found = site.percent(1000, is_canary);

@@ -103,6 +103,14 @@ fn edit(lab: &Lab<'_>, objects: &mut BTreeMap<String, Value>, random: &mut Rng) 
         }
         service = if random.u8(..4) == 0 { service.with(json!({"externalIPs": ["198.51.100.250"]})) } else { service };
         service = if random.u8(..4) == 0 { service.internal_local() } else { service };
+        let wishes = [
+            ("algorithm", ["hash", "source-hash", "least-connections"]),
+            ("hash-table-size", ["7", "31", "31"]),
+            ("shares", ["*1=0", "*2=30", "*=100"]),
+        ];
+        for (key, values) in wishes {
+            service = if random.bool() { service.asking(key, values[random.usize(..3)]) } else { service };
+        }
         if random.u8(..4) == 0 { service.sticky(60 * random.u32(1..3)) } else { service }.object
     } else {
         let endpoint = |random: &mut Rng| {
@@ -110,7 +118,11 @@ fn edit(lab: &Lab<'_>, objects: &mut BTreeMap<String, Value>, random: &mut Rng) 
             let fields = json!({"nodeName": random.choice(["node1", "node2"])});
             let addresses =
                 PerFamily::from_fn(|it| ip(&it.pick(format!("10.244.1.{last}"), format!("fd00:244:1::{last}"))));
-            Endpoint { addresses, fields }.conditions(random.u8(..4) > 0, random.bool(), random.bool())
+            Endpoint { addresses, fields }.named(&format!("pod-{}", random.u8(..4))).conditions(
+                random.u8(..4) > 0,
+                random.bool(),
+                random.bool(),
+            )
         };
         service.endpoints = (0..random.choice([0, 1, 2, 3, 5, 20]).unwrap()).map(|_| endpoint(random)).collect();
         service.target_port = 8080 + random.u16(..2);

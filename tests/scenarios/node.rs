@@ -197,6 +197,10 @@ pub fn kernel_state(lab: &Lab<'_>, proxy: &Proxy<'_>) -> BTreeSet<String> {
         listings.iter().flat_map(|it| it.trim_end().split("\n\n")).filter(|block| !block.contains("map affinity"))
     {
         let (head, elements) = block.split_once("elements = {").unwrap_or((block, ""));
+        // Once it is declared, it stays.
+        if head.contains("-budgets {") && elements.is_empty() {
+            continue;
+        }
         state.insert(head.to_owned());
         if head.contains("-backends") || head.contains("sticky-") {
             state.insert(format!("{head} {} commas", elements.matches(',').count()));

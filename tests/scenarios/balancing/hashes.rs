@@ -107,9 +107,14 @@ fn a_default_hash_takes_no_table(lab: &Lab<'_>) {
     assert!(lab.subject.edge.is_none() || flows(&proxy, "taken") > 150.0);
     explains(lab, &many, &["algorithm: hash; as the node's default"]);
     explains(lab, &own, &["algorithm: random\n"]);
-    lab.node1.sh(&format!("nft list table ip6 fairlead | nft --check -f -; {:?} list ruleset", program("nft-old")));
     let elements = lab.node1.sh("nft list map ip fairlead address-cluster-backends");
     assert!(elements.matches(&format!("{} . ", many.cluster_ips()[V4])).count() <= 12, "{elements}");
+
+    // A listing must carry the seeds.
+    drop(proxy);
+    lab.node1.sh(&format!("{:?} list ruleset", program("nft-old")));
+    lab.node1.sh("nft list ruleset > /run/saved; nft flush ruleset; nft -f /run/saved");
+    are_the_models(lab, &flags, &many, List::Cluster, &picks(&lab.client, &many.cluster(), 25_000..25_050));
 }
 
 fn a_client_gets_one_pod_on_every_port(lab: &Lab<'_>) {

@@ -40,6 +40,7 @@ pub async fn check(config: &Config, chosen: Mode, is_running: bool) -> Vec<Findi
         config.iptables_variant = Some(Variant::detect(&node::families()).await);
     }
     config.settings.localhost_node_ports = false;
+    config.settings.defaults = model::Annotations::NONE;
     let of_mode = |mode: Mode| {
         let (check, mut config) = (format!("{} mode", mode.name()), Config { mode, ..config.clone() });
         if mode == Mode::Ebpf && node::in_user_namespace() {

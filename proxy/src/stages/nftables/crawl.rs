@@ -7,9 +7,9 @@ use std::collections::{HashMap, HashSet};
 
 use model::{Family, List};
 
-use super::chains::Reach;
 use super::draw::FIRST_STEERED_SLOT;
 use super::elements::Visit;
+use super::entry::Reach;
 use super::kernel::Outline;
 use super::presence::LISTENER_SLOT;
 use super::sets::{Element, KeyForm, Packed, Set, Value};

@@ -9,6 +9,7 @@ mod crawl;
 mod draw;
 mod edits;
 mod elements;
+mod entry;
 mod expressions;
 mod ffi;
 mod foreign;

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use model::{Family, Frontend, List, Relay, Route, ServicePort};
 
-use super::chains::{Shape, SharedChain};
+use super::chains::SharedChain;
 use super::contents::Stickies;
 use super::draw::{Draw, FIRST_STEERED_SLOT};
+use super::entry::Shape;
 use super::presence::LISTENER_SLOT;
 use super::sets::{Element, KeyForm, Packed, Set, Value};
 use super::sticky_chains::{self, StickyChain};
