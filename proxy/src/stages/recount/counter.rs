@@ -18,7 +18,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// The same after a change of backends.
 const SHORT_PERIOD: Duration = Duration::from_millis(250);
 /// The counts take at most one part in this many of a core.
-const SHARE: u32 = 20;
+const SHARE: u32 = 10;
 
 type Tallies = BTreeMap<SocketAddr, Tally>;
 
