@@ -10,6 +10,7 @@ use crate::support::*;
 scenarios! {
     equal_answers_are_folded_and_absent_nodes_are_named: own_feature().in_one_mode(),
     two_nodes_tell_a_broken_way_from_a_dead_backend: own_feature().in_one_mode(),
+    weights_and_a_clients_backend_are_shown: own_feature().in_one_mode(),
     a_report_has_no_secret: own_feature().in_one_mode(),
 }
 
@@ -100,6 +101,24 @@ impl Drop for Cluster<'_> {
         for path in self.objects.iter().filter(|_| !std::thread::panicking()) {
             self.lab.api.must("DELETE", path, &json!({"gracePeriodSeconds": 0}));
         }
+    }
+}
+
+fn weights_and_a_clients_backend_are_shown(lab: &Lab<'_>) {
+    let web = lab.service("web", Tcp).in_families(&[V4]).exposed().asking("algorithm", "hash").asking("shares", "b=30");
+    let web = lab.apply(web.to_endpoints([&lab.a, &lab.b].map(Host::named_endpoint)));
+    let (cluster, _proxies) = (Cluster::new(lab), [lab.start(&[]), lab.start_on(&lab.node2, &[])]);
+    cluster.says("explain lab/web", 0, &[&["10.244.2.21:8080", "30.0 %", "all 2 nodes", "the pods b share 30 %"]]);
+    for port in 20_000..20_004 {
+        let (source, address) = ((lab.outside.addresses[V4], port).into(), web.balancer().addresses[0]);
+        let stream = Stream::connect(lab.outside.client_socket(Some(source), address, Tcp), address);
+        let backend = if stream.greeting.backend() == Some("a") { &lab.a } else { &lab.b };
+        let wanted = format!("and this client to {}:8080", backend.addresses[V4]);
+        cluster.says(
+            &format!("explain lab/web --from {} --from-port {port}", source.ip()),
+            0,
+            &[&["all 2 nodes", "by hash", &wanted]],
+        );
     }
 }
 

@@ -11,6 +11,7 @@ scenarios! {
     a_burst_is_spread_with_or_without_the_agent: needs_algorithms().not_relayed("a relay counts each connection at once").without_edge(),
     a_backend_that_refuses_attracts_nothing: needs_algorithms().without_edge(),
     it_goes_with_udp_affinity_and_the_local_policy: needs_algorithms().without_edge(),
+    terminating_pods_are_levelled_until_one_is_ready: needs_algorithms().without_edge(),
     a_port_that_is_used_again_is_a_new_connection: nftables_only(),
     budgets_are_listed_loaded_and_repaired: nftables_only(),
 }
@@ -179,6 +180,23 @@ fn it_goes_with_udp_affinity_and_the_local_policy(lab: &Lab<'_>) {
         "they stay where they are"
     );
     explains(lab, &web, &["algorithm: least-connections"]);
+}
+
+fn terminating_pods_are_levelled_until_one_is_ready(lab: &Lab<'_>) {
+    let _proxy = start(lab, &[]);
+    let mut all = Lopsided::all(lab);
+    let leaving = [&lab.a, &lab.b].map(|it| it.endpoint().terminating());
+    all.iter().for_each(|it| drop(lab.apply_endpoints(it.service.clone().to_endpoints(leaving.clone()))));
+    lab.settle();
+    Lopsided::are_counted(&all, lab);
+    assert_eq!(Lopsided::open(&mut all, 8, Duration::ZERO), [8; 6]);
+
+    // The busiest is now the only one that is ready.
+    let ready = [lab.a.endpoint(), leaving[1].clone()];
+    all.iter().for_each(|it| drop(lab.apply_endpoints(it.service.clone().to_endpoints(ready.clone()))));
+    lab.settle();
+    assert_eq!(Lopsided::open(&mut all, 8, Duration::ZERO), [0; 6]);
+    all.iter().flat_map(|it| &it.streams).for_each(Stream::is_alive);
 }
 
 /// A busy client comes round to the same port while conntrack still has its closed connection.

@@ -8,6 +8,7 @@ scenarios! {
     shares_go_with_affinity_local_policies_and_terminating_pods,
     an_ejected_canary_leaves_its_share_to_the_others: except(is_not_ebpf, NOT_EBPF),
     a_new_backend_starts_slowly,
+    a_slow_start_goes_with_affinity_and_the_local_policy: without_edge(),
     hints_that_leave_too_few_are_passed_over: without_edge(),
 }
 
@@ -118,6 +119,26 @@ fn a_new_backend_starts_slowly(lab: &Lab<'_>) {
     get(lab, &long, "b", 50.0, 200);
 }
 
+fn a_slow_start_goes_with_affinity_and_the_local_policy(lab: &Lab<'_>) {
+    let web = lab.service("web", Tcp).exposed().external_local().sticky(600).asking("slow-start", "1h");
+    let (web, _proxy) = (lab.apply(web.to(&[&lab.a, &lab.b])), start(lab, &[]));
+    lab.apply_endpoints(web.clone().to(&[&lab.a, &lab.a2, &lab.b]));
+    lab.settle();
+    let clients = Family::ALL.map(|family| outside_clients(lab, family, 90)).concat();
+    let pick = |client: &std::net::IpAddr| {
+        let address = web.balancer().addresses[Family::of(*client) as usize];
+        name_in(Stream::connect(lab.outside.client_socket(Some((*client, 0).into()), address, Tcp), address).greeting)
+    };
+    let first = Vec::from_iter(clients.iter().map(pick));
+    let counts = count(first.clone());
+    assert!((0.5..20.0).contains(&percent(&counts, "a2")) && percent(&counts, "b") == 0.0, "{counts:?}");
+
+    // Its full weight takes no client from another.
+    lab.apply(web.clone().to(&[&lab.a, &lab.a2, &lab.b]).asking("slow-start", "0s"));
+    lab.settle();
+    assert_eq!(Vec::from_iter(clients.iter().map(pick)), first);
+}
+
 fn hints_that_leave_too_few_are_passed_over(lab: &Lab<'_>) {
     let hinted = |hosts: &[&Host]| {
         Vec::from_iter(hosts.iter().map(|host| host.endpoint().for_zone(&host.node.unwrap().replace("node", "zone-"))))
@@ -130,4 +151,9 @@ fn hints_that_leave_too_few_are_passed_over(lab: &Lab<'_>) {
     explains(lab, &web, &["hints are passed over"]);
     lab.apply_endpoints(web.clone().to_endpoints(hinted(&[&lab.a, &lab.a2, &lab.b])));
     each_client(lab, &web).iter().for_each(|(client, target)| client.reaches(target, &[&lab.a, &lab.a2]));
+
+    // It does not widen a Local policy.
+    let local = lab.service("local", Tcp).internal_local().asking("min-nearby-backends", "2");
+    let local = lab.apply(local.to_endpoints(hinted(&[&lab.a, &lab.b])));
+    lab.client.reaches(&local.cluster(), &[&lab.a]);
 }
