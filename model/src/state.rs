@@ -32,7 +32,8 @@ pub enum Update {
         backend: SocketAddr,
         fails: bool,
     },
-    /// The connections of a least-connections port have been counted. A backend that is not named has none.
+    /// The connections of a least-connections port have been counted. It names each backend that the port had
+    /// when the count began.
     Counted {
         port: PortId,
         family: Family,

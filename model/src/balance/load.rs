@@ -65,14 +65,16 @@ impl Load {
     pub fn count(&mut self, pool: &Pool, protocol: Protocol, tallies: &BTreeMap<SocketAddr, Tally>) -> bool {
         let tally = |backend| tallies.get(&backend).copied().unwrap_or_default();
         let has_new = pool.serving().any(|it| tally(it).new > 0);
+        // A backend that came during the count would be blamed by the next for connections from before its time.
+        let counted = || pool.serving().filter(|backend| tallies.contains_key(backend));
         let known = self.records.iter().map(|(backend, record)| (*backend, record.last));
-        if !has_new && known.eq(pool.serving().map(|it| (it, tally(it)))) {
+        if !has_new && known.eq(counted().map(|it| (it, tally(it)))) {
             return false;
         }
         self.turn = self.turn.wrapping_add(has_new.into());
         self.expects_answers |= protocol != Protocol::Udp || tallies.values().any(|it| it.answered > 0);
         let (odds, before) = (odds_of_getting_none(pool, tally), std::mem::take(&mut self.records));
-        for backend in pool.serving() {
+        for backend in counted() {
             let (mut record, last) = (before.get(&backend).copied().unwrap_or_default(), tally(backend));
             let memory = if has_new { MEMORY } else { 1.0 };
             record.begun = record.begun * memory + f64::from(last.new);

@@ -60,7 +60,7 @@ impl Node {
     }
 
     fn count(&mut self, port: &ServicePort) {
-        let mut tallies = BTreeMap::<_, Tally>::new();
+        let mut tallies = BTreeMap::from_iter(port.pool.serving().map(|it| (it, Tally::default())));
         for (backend, began, ends) in &self.connections {
             let (tally, is_new, is_open) =
                 (tallies.entry(*backend).or_default(), *began >= self.now, *ends > self.now + 1.0);
@@ -81,6 +81,19 @@ fn an_idle_backend_gets_most_of_what_follows() {
         let sent = Node::lopsided(seed).run(4, 10, |_| Some(FOR_EVER));
         assert!(sent[&backend(2)] >= 32, "{seed}: {sent:?}");
     }
+}
+
+#[test]
+fn a_backend_is_not_blamed_for_connections_from_before_it_came() {
+    let mut node = Node::new(1, Annotations::NONE, [1]);
+    let without_it = node.rig.port();
+    node.rig.set(endpoints([1, 2]));
+    // This count was under way as it came, and so were these connections.
+    node.count(&without_it);
+    node.connections.extend([(backend(1), node.now, FOR_EVER); 60]);
+    node.run(2, 0, |_| None);
+    let sent = node.run(4, 10, |_| Some(FOR_EVER));
+    assert!(sent[&backend(2)] >= 32, "{sent:?}");
 }
 
 #[test]

@@ -104,6 +104,7 @@ impl Counter {
                 *counted.totals.entry(*backend).or_default() += u64::from(tally.new);
             }
             if was_busy == Some(true) || !tallies.is_empty() {
+                port.pool.serving().for_each(|idle| _ = tallies.entry(idle).or_default());
                 updates.push(Update::Counted { port: port.id.clone(), family, tallies });
             }
         }
