@@ -92,8 +92,7 @@ fn a_backend_is_not_blamed_for_connections_from_before_it_came() {
     node.count(&without_it);
     node.connections.extend([(backend(1), node.now, FOR_EVER); 60]);
     node.run(2, 0, |_| None);
-    let sent = node.run(4, 10, |_| Some(FOR_EVER));
-    assert!(sent[&backend(2)] >= 32, "{sent:?}");
+    assert_eq!(node.run(1, 8, |_| Some(FOR_EVER))[&backend(2)], 8);
 }
 
 #[test]
