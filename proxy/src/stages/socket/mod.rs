@@ -67,11 +67,13 @@ pub struct Socket {
     family: Family,
     /// Those by which the map was written.
     terms: Option<Terms>,
+    /// Changes that eject a backend or bring one back. They are reported once they are in force.
+    unreported: Vec<Change>,
 }
 
 impl Socket {
     pub fn new(sockets: Sockets, family: Family) -> Self {
-        Self { sockets, family, terms: None }
+        Self { sockets, family, terms: None, unreported: Vec::new() }
     }
 
     /// A change of the node's routing rules or addresses is no damage, so it is written like any other.
@@ -103,7 +105,11 @@ impl Socket {
         frontends.filter(|it| !is_wanted(it)).for_each(|frontend| path.frontends.remove(frontend));
     }
 
-    fn note_ejections(&self, Change { id, old, new }: &Change) {
+    fn report_ejections(&mut self) {
+        std::mem::take(&mut self.unreported).iter().for_each(|change| self.report(change));
+    }
+
+    fn report(&self, Change { id, old, new }: &Change) {
         let [before, now] = [old, new].map(|port| Vec::from_iter(port.iter().flat_map(|it| it.pool.ejected())));
         for backend in now.iter().filter(|backend| !before.contains(backend)) {
             self.sockets.metrics.ejections.inc();
@@ -131,7 +137,8 @@ impl Stage for Socket {
     }
 
     fn prepare(&mut self, _: &Table, changes: &[Change]) -> Result<(), Error> {
-        changes.iter().for_each(|change| self.note_ejections(change));
+        let has_ejected = |it: &&Change| it.old.iter().chain(&it.new).any(|port| port.pool.ejected().next().is_some());
+        self.unreported.extend(changes.iter().filter(has_ejected).cloned());
         Ok(())
     }
 
@@ -145,6 +152,7 @@ impl Stage for Socket {
             result = self.set(&terms, table.ports().filter(|port| is_all || has_moved(port.cluster_ip))).and(result);
         }
         self.terms = Some(terms);
+        self.report_ejections();
         result
     }
 
@@ -156,7 +164,9 @@ impl Stage for Socket {
         let reserved = path.lock().frontends.reserve(more);
         let result = self.set(&terms, table.ports()).and(reserved.map_err(Error::from));
         self.terms = Some(terms);
-        path.lock().attach()?;
+        let attached = path.lock().attach();
+        self.report_ejections();
+        attached?;
         result
     }
 
