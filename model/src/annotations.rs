@@ -13,6 +13,7 @@ pub struct Annotations {
     pub slow_start: Option<Duration>,
     pub min_nearby_backends: Option<u32>,
     pub avoid_failing_backends: Option<bool>,
+    pub forwarding: Option<Forwarding>,
 }
 
 impl Annotations {
@@ -23,7 +24,15 @@ impl Annotations {
         slow_start: None,
         min_nearby_backends: None,
         avoid_failing_backends: None,
+        forwarding: None,
     };
+}
+
+/// How a client from outside reaches a backend on another node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Forwarding {
+    Nat,
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

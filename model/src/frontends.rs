@@ -8,12 +8,14 @@ use ipnet::IpNet;
 
 use super::backends::{Candidates, Groups};
 use super::balance::{Memory, Terms};
+use super::direct::{DirectPlanner, Planned};
 use super::host::{Dialect, Settings};
 use super::net::Family;
-use super::objects::{Name, Node, Port, Service, Slice};
+use super::objects::{Name, Service, Slice};
+use super::own_node::OwnNode;
 use super::plan::{Frontend, FrontendKey, FrontendKind, HealthCheck, PortId, Route, Routes, ServicePort};
 use super::pools::Pools;
-use super::{List, Notice, Protocol, SourceRanges, limits};
+use super::{List, Notice, Protocol, SourceRanges, Tunnel, limits};
 
 /// Every key that `service` asks for in `family`, with the index of its port. A repeated key counts the first time.
 pub(super) fn wanted(service: &Service, family: Family) -> Vec<(FrontendKey, FrontendKind, usize)> {
@@ -40,7 +42,8 @@ pub(super) fn wanted(service: &Service, family: Family) -> Vec<(FrontendKey, Fro
 /// One Service in one family.
 pub(super) struct Planner<'a> {
     pub settings: &'a Settings,
-    pub node: &'a Node,
+    pub node: &'a OwnNode,
+    pub tunnel: Option<Tunnel>,
     pub family: Family,
     pub name: &'a Name,
     pub service: &'a Service,
@@ -67,7 +70,7 @@ impl Planner<'_> {
         let room = (limits::MAX_PAIRS / wanted.len().max(1)).max(1);
         let slices = self.slices_within_limits(room, notices);
         let groups = Groups::of(&slices, self.terms.shares);
-        let mut pools = Pools::new(self, room);
+        let (mut pools, mut direct) = (Pools::new(self, room), DirectPlanner::new(self, &slices));
         let mut local_endpoints = BTreeSet::new();
         let mut ports = Vec::new();
         for keys in wanted.chunk_by(|left, right| left.2 == right.2) {
@@ -76,9 +79,17 @@ impl Planner<'_> {
             if self.service.health_check_port.is_some() {
                 local_endpoints.extend(candidates.ready_and_local().iter().map(|backend| backend.ip()));
             }
-            ports.push(self.plan_port(cluster_ip, port, keys, &candidates, allowed_sources.as_ref(), &mut pools));
+            ports.push(self.plan_port(
+                cluster_ip,
+                keys,
+                &candidates,
+                allowed_sources.as_ref(),
+                &mut pools,
+                &mut direct,
+            ));
         }
-        notices.extend(pools.complaint().map(|(reason, message)| Notice::about_service(self.name, reason, message)));
+        let complaints = pools.complaint().into_iter().chain(direct.complaints());
+        notices.extend(complaints.map(|(reason, message)| Notice::about_service(self.name, reason, message)));
         if let (Some(first), Some(port)) = (ports.first_mut(), self.service.health_check_port) {
             first.health_check = Some(HealthCheck { port, local_endpoints: local_endpoints.len() });
         }
@@ -105,14 +116,20 @@ impl Planner<'_> {
     fn plan_port(
         &self,
         cluster_ip: IpAddr,
-        port: &Port,
         keys: &[(FrontendKey, FrontendKind, usize)],
         candidates: &Candidates<'_>,
         allowed_sources: Option<&Arc<SourceRanges>>,
         pools: &mut Pools<'_>,
+        direct: &mut DirectPlanner<'_>,
     ) -> ServicePort {
-        let nearby = candidates.cluster(self.node.zone.as_deref(), self.settings.node_hints, self.terms.min_nearby);
-        let mut lists = [nearby, candidates.local()];
+        let port = &self.service.ports[keys[0].2];
+        let id = PortId { service: self.name.clone(), name: port.name.clone(), protocol: port.protocol };
+        let direct = direct.plan(&id, keys.iter().filter(|it| it.1.can_be_direct()).map(|it| it.0), candidates);
+        let (direct, local) = direct.map_or((None, None), |Planned { direct, local }| (Some(Box::new(direct)), local));
+        let (local, local_parts) = local.unzip();
+        let nearby =
+            candidates.cluster(self.node.facts.zone.as_deref(), self.settings.node_hints, self.terms.min_nearby);
+        let mut lists = [nearby, local.unwrap_or_else(|| candidates.local())];
         let [has_endpoints, has_local] = lists.each_ref().map(|list| !list.is_empty());
         // kube-proxy's iptables mode rejects before it looks at source ranges.
         let checks_sources = has_endpoints || self.settings.dialect == Dialect::Nftables;
@@ -123,7 +140,10 @@ impl Planner<'_> {
                 allowed_sources: allowed_sources
                     .filter(|_| checks_sources && kind == FrontendKind::LoadBalancer)
                     .cloned(),
-                routes: if has_endpoints { self.routes(kind, has_local) } else { self.refusal(kind) },
+                routes: Routes {
+                    direct: direct.is_some() && kind.can_be_direct() && has_local,
+                    ..if has_endpoints { self.routes(kind, has_local) } else { self.refusal(kind) }
+                },
             })
             .collect();
         for list in List::ALL {
@@ -131,12 +151,11 @@ impl Planner<'_> {
                 lists[list as usize] = Box::default();
             }
         }
-        let id = PortId { service: self.name.clone(), name: port.name.clone(), protocol: port.protocol };
         let avoids_failing = self.terms.avoids_failing && port.protocol == Protocol::Tcp;
         let failing =
             self.failing.iter().filter(|(at, _)| avoids_failing && *at == SocketAddr::new(cluster_ip, port.number));
         ServicePort {
-            pool: pools.pool(&id, lists, candidates, failing.map(|(_, backend)| *backend)),
+            pool: pools.pool(&id, lists, local_parts, candidates, failing.map(|(_, backend)| *backend)),
             id,
             cluster_ip,
             frontends,
@@ -144,6 +163,7 @@ impl Planner<'_> {
             avoids_failing,
             health_check: None,
             listeners: None,
+            direct,
         }
     }
 
@@ -152,15 +172,19 @@ impl Planner<'_> {
             List::Local if !has_local => Route::Drop,
             _ => Route::Forward { list, masquerade },
         };
-        let detects_pods = self.settings.pod_match(self.family, self.node).is_some();
+        let detects_pods = self.settings.pod_match(self.family, &self.node.facts).is_some();
         if kind == FrontendKind::ClusterIp {
             let list = if self.service.internal_local { List::Local } else { List::Cluster };
             // A reply to a source off the cluster might not come back through this node.
             let others = to(list, self.settings.masquerade_all || detects_pods);
-            Routes { pod: to(list, self.settings.masquerade_all), node: others, outside: others }
+            Routes { pod: to(list, self.settings.masquerade_all), ..Routes::uniform(others) }
         } else if self.service.external_local {
             // Clients inside the cluster would otherwise be sent round through the balancer.
-            Routes { pod: to(List::Cluster, false), node: to(List::Cluster, true), outside: to(List::Local, false) }
+            Routes {
+                pod: to(List::Cluster, false),
+                node: to(List::Cluster, true),
+                ..Routes::uniform(to(List::Local, false))
+            }
         } else {
             Routes::uniform(to(List::Cluster, true))
         }
@@ -189,7 +213,7 @@ impl Planner<'_> {
             return None;
         }
         // A node that holds the balancer's address uses that as its source.
-        let node_address = self.settings.primary_address(family, self.node);
+        let node_address = self.settings.primary_address(family, &self.node.facts);
         if node_address.is_some_and(|address| ranges.iter().any(|range| range.contains(&address))) {
             ranges.extend(balancer_ips().map(IpNet::from));
         }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::net::Family;
 use super::objects::Node;
 use super::own_node::OwnNode;
-use super::{Annotations, Lack};
+use super::{Annotations, Lack, Tunnel};
 
 /// kube-proxy's iptables and nftables modes differ in a few corners. Each of Fairlead's modes follows one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,8 @@ pub struct Settings {
     /// For the Services that do not say otherwise.
     pub defaults: Annotations,
     pub lacks: Vec<Lack>,
+    /// For direct return, or else why the node has none.
+    pub tunnel_port: Result<u16, &'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,6 +98,7 @@ pub struct Host {
     pub rejects_unused_ports: bool,
     /// Connections to these ranges that match no cluster IP are dropped.
     pub dropped_ranges: Vec<IpNet>,
+    pub tunnel: Option<Tunnel>,
 }
 
 impl Host {
@@ -141,6 +144,7 @@ impl Host {
             dropped_ranges: IpNet::aggregate(
                 &ranges.iter().copied().filter(|range| !iptables && family.holds(range.addr())).collect(),
             ),
+            tunnel: None,
         }
     }
 

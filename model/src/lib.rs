@@ -9,6 +9,7 @@ mod annotations;
 mod backends;
 mod balance;
 mod claims;
+mod direct;
 mod fate;
 mod frontends;
 mod host;
@@ -30,8 +31,9 @@ mod state;
 mod table;
 mod verdict;
 
-pub use annotations::{Algorithm, Annotations, Lack, Share, Shares};
+pub use annotations::{Algorithm, Annotations, Forwarding, Lack, Share, Shares};
 pub use balance::{Hashing, Tally, jhash_below};
+pub use direct::{BackendNode, Direct, First, Observation, Peer, Place, Reach, Tunnel, TunnelKey};
 pub use fate::{Fate, Flow};
 pub use host::{Detector, Dialect, Host, NodePortAddresses, NodePortSelector, PodMatch, Settings};
 pub use names::{Names, Roster};

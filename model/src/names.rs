@@ -1,4 +1,4 @@
-//! The pod, node and zone of each endpoint. Only shares depend on any, so they are kept small, and out of the diff.
+//! The pod, node and zone of each endpoint. Few Services depend on any, so they are kept small, and out of the diff.
 
 use std::iter::repeat_with;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -71,6 +71,10 @@ impl Roster {
 
     pub(crate) fn has_same_pods(&self, other: &Self) -> bool {
         self.pods == other.pods
+    }
+
+    pub(crate) fn has_same_nodes(&self, other: &Self) -> bool {
+        self.locations == other.locations
     }
 
     fn starting_at(&self, position: usize) -> impl Iterator<Item = Names> {

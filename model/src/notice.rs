@@ -22,6 +22,7 @@ impl Notice {
     pub const UNSUPPORTED: &str = "UnsupportedByMode";
     pub const HASH_TABLE_TOO_SMALL: &str = "HashTableTooSmall";
     pub const HASH_TABLE_TOO_LARGE: &str = "HashTableTooLarge";
+    pub const DIRECT_RETURN_FALLBACK: &str = "DirectReturnFallback";
 
     pub fn leaves_something_out(&self) -> bool {
         let others =
@@ -38,6 +39,7 @@ impl Notice {
             Self::UNSUPPORTED,
             Self::HASH_TABLE_TOO_SMALL,
             Self::HASH_TABLE_TOO_LARGE,
+            Self::DIRECT_RETURN_FALLBACK,
         ];
         reasons.contains(&self.reason)
     }

@@ -7,9 +7,9 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use super::Annotations;
 use super::names::{Names, Roster};
 use super::net::{Family, PerFamily, Protocol};
+use super::{Annotations, TunnelKey};
 
 /// An object's namespace and name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -79,7 +79,7 @@ pub enum Content {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Node(Arc<Node>),
-    OtherNode,
+    OtherNode(Arc<OtherNode>),
     ServiceCidr(Vec<IpNet>),
 }
 
@@ -156,4 +156,13 @@ pub struct Node {
     pub pod_cidrs: PerFamily<Option<IpNet>>,
     pub zone: Option<String>,
     pub eligible: bool,
+    pub tunnel_key: TunnelKey,
+    /// What `spec.providerID` begins with, such as `aws`.
+    pub provider: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct OtherNode {
+    pub addresses: PerFamily<Option<IpAddr>>,
+    pub tunnel_key: TunnelKey,
 }

@@ -1,12 +1,13 @@
-//! What is known of this node's Node, and what follows when that is too little.
+//! What is known of this node's Node, and what follows when that is too little. Of other Nodes, only their addresses.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::Notice;
 use super::host::Settings;
 use super::net::Family;
-use super::objects::{Content, Kind, Name, Node};
+use super::objects::{Content, Kind, Name, Node, OtherNode};
+use super::{Notice, Peer, Tunnel};
 
 #[derive(Debug, Default)]
 pub(super) struct OwnNode {
@@ -15,20 +16,50 @@ pub(super) struct OwnNode {
     /// Set while the object exists.
     name: Option<Name>,
     has_existed: bool,
-    others: HashSet<Name>,
+    others: HashMap<Name, Arc<OtherNode>>,
 }
 
 impl OwnNode {
-    pub fn note(&mut self, name: &Name, content: &Content) {
+    /// Returns whether another Node came, went or changed.
+    pub fn note(&mut self, name: &Name, content: &Content, settings: &Settings) -> bool {
         match content {
-            Content::OtherNode => _ = self.others.insert(name.clone()),
-            Content::Absent => _ = (self.others.remove(name), self.name.take_if(|own| own == name)),
+            Content::OtherNode(node) => return self.others.insert(name.clone(), node.clone()).as_ref() != Some(node),
+            Content::Absent => {
+                self.name.take_if(|own| own == name);
+                return self.others.remove(name).is_some();
+            }
+            Content::Unreadable if name.name() != settings.node_name => {}
             _ => (self.name, self.has_existed) = (Some(name.clone()), true),
         }
+        false
+    }
+
+    /// Sorted.
+    pub fn addresses_of_others(&self, family: Family) -> Vec<IpAddr> {
+        let mut addresses = Vec::from_iter(self.others.values().filter_map(|node| node.addresses[family]));
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses
+    }
+
+    fn tunnel_address(&self) -> Option<IpAddr> {
+        Family::ALL.into_iter().find_map(|family| self.facts.addresses[family])
+    }
+
+    /// Other nodes know the Node's addresses, and not `--bind-address`.
+    pub fn tunnel(&self, family: Family, settings: &Settings, mtu: u32) -> Option<Tunnel> {
+        let (port, own) =
+            (settings.tunnel_port.ok()?, Peer { address: self.tunnel_address()?, key: self.facts.tunnel_key });
+        Some(Tunnel { port, own, address: self.facts.addresses[family]?, mtu })
+    }
+
+    pub fn peer(&self, name: &str) -> Option<Peer> {
+        let node = self.others.get(&Name::new("", name))?;
+        Some(Peer { address: node.addresses[Family::of(self.tunnel_address()?)]?, key: node.tunnel_key })
     }
 
     pub fn known(&self) -> impl Iterator<Item = &Name> {
-        self.name.iter().chain(&self.others)
+        self.name.iter().chain(self.others.keys())
     }
 
     /// Whether the node may have a primary address that is not known. A family without one must then stay closed.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use crate::{List, Listeners, Name, Pool, Protocol, SourceRanges};
+use crate::{Direct, List, Listeners, Name, Pool, Protocol, SourceRanges};
 
 /// Names a Service port within one address family.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,6 +37,8 @@ pub struct ServicePort {
     pub health_check: Option<HealthCheck>,
     /// The relay enters these as the port comes into the table. The other modes have none.
     pub listeners: Option<Box<Listeners>>,
+    /// For a client from outside, this goes before the routes of [`Self::direct_frontends`].
+    pub direct: Option<Box<Direct>>,
 }
 
 /// What a port can ask for that not every mode has.
@@ -182,15 +184,17 @@ pub struct Routes {
     pub pod: Route,
     pub node: Route,
     pub outside: Route,
+    /// Whether direct flows that come to this node go to the local list. They are never masqueraded.
+    pub direct: bool,
 }
 
 impl Routes {
     pub fn uniform(route: Route) -> Self {
-        Self { pod: route, node: route, outside: route }
+        Self { pod: route, node: route, outside: route, direct: false }
     }
 
     pub fn map(self, change: impl Fn(Route) -> Route) -> Self {
-        Self { pod: change(self.pod), node: change(self.node), outside: change(self.outside) }
+        Self { pod: change(self.pod), node: change(self.node), outside: change(self.outside), ..self }
     }
 
     pub fn of(&self, class: Class) -> Route {
@@ -213,6 +217,7 @@ impl Routes {
 
     pub fn forwards_to(&self, list: List) -> bool {
         [self.pod, self.node, self.outside].iter().any(|route| route.list() == Some(list))
+            || (self.direct && list == List::Local)
     }
 
     /// Those that some route forwards to.

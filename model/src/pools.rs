@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use crate::backends::Candidates;
-use crate::balance::{Balancer, Filling, Member, ROWS_PER_BACKEND, SlowStart, WARM};
+use crate::balance::{Balancer, ByGroup, Filling, Member, ROWS_PER_BACKEND, SlowStart, WARM};
 use crate::frontends::Planner;
 use crate::objects::Endpoint;
 use crate::{Algorithm, Notice, Pool, PortId, Protocol, State, limits};
@@ -32,6 +32,7 @@ impl<'a> Pools<'a> {
         &mut self,
         id: &PortId,
         lists: Lists,
+        local_parts: Option<ByGroup<u32>>,
         candidates: &Candidates<'_>,
         failing: impl Iterator<Item = SocketAddr>,
     ) -> Pool {
@@ -51,7 +52,9 @@ impl<'a> Pools<'a> {
         if terms.algorithm == Algorithm::Random && terms.shares.is_none() && self.slow_start.is_none() {
             return of_lists(lists);
         }
-        let filled = lists.map(|list| self.fill(id, list.into_iter().filter(|it| !ejected.contains(it)), candidates));
+        let [cluster, local] = lists;
+        let filled = [(cluster, None), (local, local_parts)]
+            .map(|(list, parts)| self.fill(id, list.into_iter().filter(|it| !ejected.contains(it)), parts, candidates));
         let pool = of_lists(filled.each_ref().map(|(members, filling)| with_a_slot(members, filling)));
         pool.balanced(terms, filled, |backend| candidates.group(backend))
     }
@@ -60,6 +63,7 @@ impl<'a> Pools<'a> {
         &mut self,
         id: &PortId,
         list: impl Iterator<Item = SocketAddr>,
+        parts: Option<ByGroup<u32>>,
         candidates: &Candidates<'_>,
     ) -> (Vec<Member>, Filling) {
         let Planner { terms, memory, family, service, settings, .. } = self.planner;
@@ -69,7 +73,11 @@ impl<'a> Pools<'a> {
             warmth: self.slow_start.map_or(WARM, |it| it.warmth(backend.ip())),
         };
         let mut members = Vec::from_iter(list.map(member));
+        // A group whose backends are all ejected has no part.
+        let is_present = |group: usize| members.iter().any(|it| usize::from(it.group) == group);
+        let parts = parts.map(|parts| std::array::from_fn(|group| if is_present(group) { parts[group] } else { 0 }));
         let balancer = Balancer {
+            parts,
             terms,
             room: self.room,
             load: memory.loads.get(&(id.clone(), *family)).filter(|_| terms.algorithm == Algorithm::LeastConnections),

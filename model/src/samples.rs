@@ -23,6 +23,7 @@ pub fn settings() -> Settings {
         node_address: None,
         defaults: Annotations::NONE,
         lacks: Vec::new(),
+        tunnel_port: Err("it is off"),
     }
 }
 

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 
 use super::balance::{Memory, Tally, Terms};
 use super::claims::Claims;
+use super::direct::{Affected, Observation};
 use super::frontends::Planner;
 use super::host::{Host, Settings};
 use super::net::{Family, PerFamily};
@@ -40,6 +41,7 @@ pub enum Update {
         tallies: BTreeMap<SocketAddr, Tally>,
     },
     Lacks(Lack),
+    Observed(Observation),
 }
 
 /// What the updates since the last [`Model::settle`] amount to.
@@ -71,6 +73,8 @@ pub struct Model {
     claims: Claims,
     node: OwnNode,
     node_notices: Vec<Notice>,
+    /// As in [`Table::nodes`], and whether they must be gathered again.
+    other_nodes: (PerFamily<Arc<Vec<IpAddr>>>, bool),
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     local_addresses: Vec<IpAddr>,
     /// The backends that fail, by the cluster IP's port, the oldest first.
@@ -95,6 +99,7 @@ impl Model {
             claims: Claims::default(),
             node: OwnNode::default(),
             node_notices: Vec::new(),
+            other_nodes: Default::default(),
             service_cidrs: BTreeMap::new(),
             local_addresses: Vec::new(),
             failing: HashMap::new(),
@@ -129,6 +134,11 @@ impl Model {
                 self.settings.lacks.push(lack);
                 self.touch_all();
             }
+            Update::Observed(observation) => match self.memory.direct.note(observation) {
+                Affected::Nobody => {}
+                Affected::One(service) => _ = self.dirty.entry(service).or_default(),
+                Affected::All => self.touch_all(),
+            },
         }
     }
 
@@ -149,11 +159,16 @@ impl Model {
 
     /// Plans the Services that updates have touched, and returns what differs from the last plan.
     pub fn settle(&mut self) -> Delta {
+        if self.other_nodes.1 {
+            self.other_nodes = (PerFamily::from_fn(|family| self.node.addresses_of_others(family).into()), false);
+            self.memory.direct.services().for_each(|service| _ = self.dirty.entry(service.clone()).or_default());
+        }
         for (name, updates) in std::mem::take(&mut self.dirty) {
             if !self.plan_again(&name) {
                 self.delta.skipped += updates;
             }
         }
+        self.memory.direct.forget_inherited();
         let notice = self.node.notice(&self.settings).filter(|_| self.listed.contains(&Kind::Node));
         let notices = Vec::from_iter(notice.into_iter().chain(self.settings.notice_of_defaults()));
         self.delta.notices.extend(notices.iter().filter(|it| !self.node_notices.contains(it)).cloned());
@@ -163,7 +178,18 @@ impl Model {
 
     pub fn host(&self, family: Family) -> Host {
         let ranges: Vec<_> = self.service_cidrs.values().flatten().copied().collect();
-        Host::new(family, &self.settings, &self.node, &self.local_addresses, &ranges)
+        let tunnel = self.node.tunnel(family, &self.settings, self.memory.direct.mtu());
+        Host { tunnel, ..Host::new(family, &self.settings, &self.node, &self.local_addresses, &ranges) }
+    }
+
+    /// For [`Table::nodes`].
+    pub fn other_nodes(&self, family: Family) -> Arc<Vec<IpAddr>> {
+        self.other_nodes.0[family].clone()
+    }
+
+    /// The cloud that the Node says it is in.
+    pub fn provider(&self) -> Option<&str> {
+        self.node.facts.provider.as_deref()
     }
 
     pub fn ports(&self, family: Family) -> impl Iterator<Item = &Arc<ServicePort>> {
@@ -173,6 +199,7 @@ impl Model {
     /// The table that the changes so far add up to.
     pub fn table(&self, family: Family) -> Table {
         let mut table = Table::new(self.host(family).into());
+        table.nodes = self.other_nodes(family);
         table.apply(self.ports(family).cloned().map(Change::addition).collect());
         table
     }
@@ -230,15 +257,15 @@ impl Model {
         if let Some(unseen) = self.unseen.get_mut(&kind) {
             unseen.remove(&name);
         }
-        if kind == Kind::Node {
-            self.node.note(&name, &content);
-        }
+        let is_new_peer =
+            kind == Kind::Node && self.node.note(&name, &content, &self.settings) && self.settings.tunnel_port.is_ok();
+        self.other_nodes.1 |= is_new_peer;
         let notice = |(reason, message)| Notice { kind, object: name.clone(), reason, message };
         let notices = flaws.into_iter().map(|flaw| ("InvalidObject", flaw)).chain(warnings).map(notice).collect();
         replace_notices(&mut self.flaws, (kind, name.clone()), notices, &mut self.delta);
 
         let changed = match (kind, content) {
-            (_, Content::Unreadable | Content::OtherNode) => false,
+            (_, Content::Unreadable | Content::OtherNode(_)) => false,
             (_, Content::Service(service)) => self.set_service(name, Some(service)),
             (_, Content::Slice(slice)) => self.set_slice(name, Some(slice)),
             (_, Content::Node(node)) => self.set_node(node),
@@ -248,7 +275,7 @@ impl Model {
             (Kind::ServiceCidr, Content::Absent) => self.service_cidrs.remove(&name).is_some(),
             (Kind::Node, Content::Absent) => false,
         };
-        self.delta.skipped += u64::from(!changed);
+        self.delta.skipped += u64::from(!changed && !is_new_peer);
     }
 
     fn set_service(&mut self, name: Name, service: Option<Arc<Service>>) -> bool {
@@ -277,9 +304,11 @@ impl Model {
             if let Some(equal) = slice.as_ref().filter(|it| **it == entry.slices[index].1) {
                 // Its names may differ.
                 let former = std::mem::replace(&mut entry.slices[index].1, equal.clone());
-                let has_shares = |it: &Arc<Service>| Terms::new(it, &self.settings, |_, _| {}).shares.is_some();
-                let matters =
-                    !former.roster.has_same_pods(&equal.roster) && entry.service.as_ref().is_some_and(has_shares);
+                let matters = entry.service.as_ref().is_some_and(|service| {
+                    let terms = Terms::new(service, &self.settings, |_, _| {});
+                    (terms.shares.is_some() && !former.roster.has_same_pods(&equal.roster))
+                        || (terms.is_direct && !former.roster.has_same_nodes(&equal.roster))
+                });
                 if matters {
                     *self.dirty.entry(owner.clone()).or_default() += 1;
                 }
@@ -349,12 +378,12 @@ impl Model {
         self.memory.follow_endpoints(name, asked.as_ref().and_then(|(_, terms)| terms.slow_start), &entry.slices);
         for family in Family::ALL {
             let ports = asked.as_ref().map_or_else(Vec::new, |(service, terms)| {
-                let (settings, node, slices, memory) =
-                    (&self.settings, &*self.node.facts, &entry.slices[..], &self.memory);
+                let (settings, node, slices, memory) = (&self.settings, &self.node, &entry.slices[..], &self.memory);
+                let tunnel = node.tunnel(family, settings, memory.direct.mtu());
                 let rival = |key: &_| self.claims.winner(family, key).filter(|winner| *winner != name).cloned();
                 let failing =
                     service.cluster_ips[family].and_then(|it| self.failing.get(&it)).map_or(&[][..], Vec::as_slice);
-                Planner { settings, node, family, name, service, slices, failing, terms, memory }
+                Planner { settings, node, tunnel, family, name, service, slices, failing, terms, memory }
                     .plan(rival, &mut notices)
             });
             let changes = &mut self.delta.changes[family];

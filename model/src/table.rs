@@ -1,7 +1,7 @@
 //! What one address family's stages are to carry out. They all read this, and none asks another.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::{Change, FrontendKey, Host, Name, PortId, Protocol, Relay, ServicePort};
@@ -10,6 +10,8 @@ use crate::{Change, FrontendKey, Host, Name, PortId, Protocol, Relay, ServicePor
 pub struct Table {
     pub host: Arc<Host>,
     pub relay: Relay,
+    /// With direct return, the other Nodes' addresses, sorted. They change too often to be part of the host.
+    pub nodes: Arc<Vec<IpAddr>>,
     /// Each port stands under every one of its keys.
     frontends: HashMap<FrontendKey, Arc<ServicePort>>,
     /// The ports whose rules the kernel refuses, with its reason. No stage is told of them.
@@ -19,8 +21,8 @@ pub struct Table {
 
 impl Table {
     pub fn new(host: Arc<Host>) -> Self {
-        let (relay, frontends, refused, without_listener) = Default::default();
-        Self { host, relay, frontends, refused, without_listener }
+        let (relay, nodes, frontends, refused, without_listener) = Default::default();
+        Self { host, relay, nodes, frontends, refused, without_listener }
     }
 
     /// Takes at most one change per port, and returns what the stages must be told.

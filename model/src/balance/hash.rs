@@ -36,7 +36,7 @@ impl Hashing {
 
 /// An address and perhaps one more word, as nftables has them in its registers.
 #[derive(Clone, Copy)]
-pub(super) struct Key {
+pub(crate) struct Key {
     words: [u32; 5],
     len: usize,
 }

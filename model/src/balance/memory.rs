@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Load, SlowStart};
+use crate::direct::Observations;
 use crate::objects::Slice;
 use crate::{Algorithm, Change, Family, Name, PortId};
 
@@ -16,6 +17,7 @@ pub(crate) struct Memory {
     /// The Services whose weights are rising, by when they next do.
     steps: BTreeSet<(Instant, Name)>,
     pub loads: HashMap<(PortId, Family), Load>,
+    pub direct: Observations,
 }
 
 impl Memory {
@@ -49,6 +51,7 @@ impl Memory {
     }
 
     pub fn follow_ports(&mut self, family: Family, changes: &[Change]) {
+        self.direct.follow_ports(family, changes);
         let counts = |port: &Option<Arc<crate::ServicePort>>| {
             port.as_ref().is_some_and(|it| it.pool.algorithm() == Algorithm::LeastConnections)
         };

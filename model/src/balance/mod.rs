@@ -13,6 +13,7 @@ mod weights;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+pub(crate) use self::hash::Key;
 pub use self::hash::{Hashing, jhash_below};
 pub use self::load::Tally;
 pub(crate) use self::load::{Load, Standing};
@@ -21,7 +22,7 @@ pub(crate) use self::slow_start::{SlowStart, WARM};
 use self::steering::Steerer;
 pub(crate) use self::terms::Terms;
 use self::weights::Weights;
-pub(crate) use self::weights::{Member, percents};
+pub(crate) use self::weights::{ByGroup, Member, apportion, percents};
 use crate::Algorithm;
 
 /// Weights take at most this many slots, or two for each backend.
@@ -48,6 +49,8 @@ pub(crate) struct Balancer<'a> {
     pub load: Option<&'a Load>,
     pub has_affinity: bool,
     pub node_name: &'a str,
+    /// Each group's part of the list, where that is not what the shares say.
+    pub parts: Option<ByGroup<u32>>,
 }
 
 impl Balancer<'_> {
@@ -56,7 +59,7 @@ impl Balancer<'_> {
         if members.len() < 2 {
             return Filling { slots: vec![0; members.len()], ..Filling::default() };
         }
-        let weights = Weights::new(members, self.terms.shares.unwrap_or(&Default::default()));
+        let weights = Weights::new(members, self.terms.shares.unwrap_or(&Default::default()), self.parts);
         if self.terms.algorithm.is_hash() { self.hashed(&weights) } else { self.drawn(&weights) }
     }
 

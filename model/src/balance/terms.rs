@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::annotations::{Algorithm, Annotations, Lack, Shares};
+use crate::annotations::{Algorithm, Annotations, Forwarding, Lack, Shares};
 use crate::objects::Service;
 use crate::{Kind, Name, Notice, Settings};
 
@@ -18,6 +18,7 @@ pub(crate) struct Terms<'a> {
     pub slow_start: Option<Duration>,
     pub min_nearby: usize,
     pub avoids_failing: bool,
+    pub is_direct: bool,
 }
 
 impl<'a> Terms<'a> {
@@ -63,6 +64,7 @@ impl<'a> Terms<'a> {
             min_nearby: own.min_nearby_backends.or(defaults.min_nearby_backends).unwrap_or(1) as usize,
             avoids_failing: own.avoid_failing_backends.or(defaults.avoid_failing_backends) == Some(true)
                 && algorithm == Algorithm::Random,
+            is_direct: own.forwarding.or(defaults.forwarding) == Some(Forwarding::Direct),
         }
     }
 }

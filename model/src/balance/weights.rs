@@ -17,7 +17,7 @@ pub(crate) struct Member {
     pub warmth: u8,
 }
 
-type ByGroup<T> = [T; Shares::MAX_GROUPS + 1];
+pub(crate) type ByGroup<T> = [T; Shares::MAX_GROUPS + 1];
 
 /// Each group's percentage in a list that has these groups. What an absent group would get goes to the unmatched pods.
 ///
@@ -42,8 +42,8 @@ pub(super) struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    pub fn new(members: &'a mut [Member], shares: &Shares) -> Self {
-        let mut percents = percents(shares, members.iter().map(|it| it.group));
+    pub fn new(members: &'a mut [Member], shares: &Shares, parts: Option<ByGroup<u32>>) -> Self {
+        let mut percents = parts.unwrap_or_else(|| percents(shares, members.iter().map(|it| it.group)));
         // Rather than refuse everybody, they serve as one group.
         if percents == ByGroup::default() {
             members.iter_mut().for_each(|it| it.group = 0);
@@ -116,7 +116,7 @@ impl<'a> Weights<'a> {
 }
 
 /// Divides `total` by weight. What rounding leaves over goes first to those who have nothing, and then by remainder.
-fn apportion(total: u32, weights: &[u32]) -> Vec<u32> {
+pub(crate) fn apportion(total: u32, weights: &[u32]) -> Vec<u32> {
     let sum = weights.iter().copied().map(u64::from).sum::<u64>();
     let exact = |at: usize| u64::from(weights[at]) * u64::from(total);
     let mut parts = Vec::from_iter((0..weights.len()).map(|at| (exact(at) / sum) as u32));

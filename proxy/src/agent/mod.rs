@@ -27,7 +27,7 @@ use crate::serve::BindError;
 use crate::source::watch::Watches;
 use crate::source::{self, Freshness};
 use crate::stages::flows::Sweeper;
-use crate::stages::{self, Builder, iptables};
+use crate::stages::{self, Builder, direct, iptables};
 use crate::sync::{Lane, Progress, Role, SyncLoop};
 use crate::view::View;
 
@@ -96,6 +96,7 @@ struct Agent {
     role: watch::Sender<Role>,
     reporter: Reporter,
     sweeper: Sweeper,
+    has_tunnel: bool,
 }
 
 impl Agent {
@@ -130,7 +131,7 @@ impl Agent {
         }
 
         let mut model = Model::new(config.settings.clone());
-        builder.lack().into_iter().for_each(|lack| model.apply(Update::Lacks(lack)));
+        builder.lacks().for_each(|lack| model.apply(lack));
         let (model, families) = (Arc::new(RwLock::new(model)), node::families());
         let (mut lanes, mut beside) = (Vec::new(), PerFamily::<Vec<_>>::default());
         for &family in &families {
@@ -161,7 +162,7 @@ impl Agent {
             sweeper.finish();
             relay.inspect(|relay| relay.limits.wait_for_connections());
         });
-        let (surveyor, Builder { tables, sweeper, history, edge, .. }) = (builder.surveyor(), builder);
+        let (surveyor, Builder { tables, sweeper, history, edge, direct, .. }) = (builder.surveyor(), builder);
         let view = View {
             config: config.clone(),
             health,
@@ -175,7 +176,7 @@ impl Agent {
             edge,
             history,
         };
-        Ok((Self { view: Arc::new(view), role, reporter, sweeper }, syncing))
+        Ok((Self { view: Arc::new(view), role, reporter, sweeper, has_tunnel: direct.is_some() }, syncing))
     }
 
     /// Waits for the node to be free, and then serves it. Returns only on a failure.
@@ -185,6 +186,7 @@ impl Agent {
         let lock = standby::until_free(config, &self.view.health).await.map_err(cannot("take the node's lock"))?;
         let lock = Box::leak(Box::new(lock));
         config.tuning.apply();
+        self.take_tunnel_over().await;
         self.role.send_replace(Role::Writing);
         self.reporter.announce(false, "Starting", format!("Fairlead serves Services in {} mode", config.mode.name()));
         if config.replaces_ipvs || config.ipvs_scheduler.is_some() {
@@ -209,6 +211,16 @@ impl Agent {
             }
         }
     }
+
+    /// One that is not wanted goes before the rules that guard it do.
+    async fn take_tunnel_over(&self) {
+        let apply = |updates: Vec<Update>| updates.into_iter().for_each(|update| self.view.model.write().apply(update));
+        let result =
+            if self.has_tunnel { direct::inheritance().await.map(apply) } else { direct::remove().await.map(drop) };
+        if let Err(error) = result {
+            warn!(%error, "cannot take over direct return's tunnel");
+        }
+    }
 }
 
 async fn start_source(
@@ -226,7 +238,16 @@ async fn start_source(
         }
         Source::Api { kubeconfig, master, encoding } => {
             let client = source::client::connect(kubeconfig.as_deref(), master.as_ref(), metrics.clone()).await?;
-            Watches { client: client.clone(), encoding: *encoding, node, sink, freshness: freshness.clone() }.spawn();
+            let all_nodes = config.settings.tunnel_port.is_ok();
+            Watches {
+                client: client.clone(),
+                encoding: *encoding,
+                node,
+                all_nodes,
+                sink,
+                freshness: freshness.clone(),
+            }
+            .spawn();
             Ok(Some(client))
         }
     }

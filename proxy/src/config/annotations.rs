@@ -3,13 +3,20 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use model::{Algorithm, Annotations, Share, Shares};
+use model::{Algorithm, Annotations, Forwarding, Share, Shares};
 
 use super::values::{duration, one_of};
 
 pub const PREFIX: &str = "fairlead/";
-pub const KEYS: [&str; 6] =
-    ["algorithm", "hash-table-size", "shares", "slow-start", "min-nearby-backends", "avoid-failing-backends"];
+pub const KEYS: [&str; 7] = [
+    "algorithm",
+    "hash-table-size",
+    "shares",
+    "slow-start",
+    "min-nearby-backends",
+    "avoid-failing-backends",
+    "forwarding",
+];
 
 const MAX_ROWS: u32 = 65_537;
 const MAX_SLOW_START: Duration = Duration::from_secs(24 * 3600);
@@ -42,6 +49,8 @@ pub fn set(annotations: &mut Annotations, key: &str, text: &str) -> Result<(), E
         "avoid-failing-backends" => {
             one_of(text, &[("false", false), ("true", true)]).map(|it| annotations.avoid_failing_backends = Some(it))
         }
+        "forwarding" => one_of(text, &[("nat", Forwarding::Nat), ("direct", Forwarding::Direct)])
+            .map(|it| annotations.forwarding = Some(it)),
         _ => return Err(Error::UnknownKey),
     };
     result.map_err(Error::BadValue)

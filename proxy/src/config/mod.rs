@@ -12,6 +12,7 @@ mod port_range;
 mod values;
 
 use std::net::{Ipv6Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -222,6 +223,7 @@ fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool, defaults: Annota
     let selectors = given.parse("nodeport-addresses", |text| list(text, node_port_selector));
     let localhost = given.parse("iptables-localhost-nodeports", boolean);
     let node_address = given.parse("bind-address", node_address);
+    let tunnel_port = tunnel_port(given, mode);
     let mut gates = given.parse("feature-gates", gates)?;
     let [relays_localhost, node_hints] = [LOCALHOST_GATE, NODE_HINTS_GATE].map(|name| gates.remove(name));
     if !gates.is_empty() {
@@ -241,6 +243,22 @@ fn settings(given: &mut Given, mode: Mode, replaces_ipvs: bool, defaults: Annota
         node_address: node_address?,
         defaults,
         lacks: defaults::lacks(mode),
+        tunnel_port: tunnel_port?,
+    })
+}
+
+fn tunnel_port(given: &mut Given, mode: Mode) -> Option<Result<u16, &'static str>> {
+    let is_on = given.parse("direct-return", boolean);
+    let port =
+        given.parse("direct-return-port", |text| text.parse::<NonZeroU16>().map_err(|_| "must be from 1 to 65535"));
+    let has_mode = matches!(mode, Mode::Nftables | Mode::Ebpf);
+    if is_on? && !has_mode {
+        given.warnings.push("--direct-return has an effect only in the nftables and ebpf modes".into());
+    }
+    Some(match is_on? {
+        _ if !has_mode => Err("only the nftables and ebpf modes have direct return"),
+        true => Ok(port?.get()),
+        false => Err("the agent runs without --direct-return"),
     })
 }
 

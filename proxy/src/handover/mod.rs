@@ -35,6 +35,8 @@ pub enum Error {
     Nftables(#[from] stages::nftables::Error),
     #[error(transparent)]
     Netlink(#[from] nfnetlink::Error),
+    #[error(transparent)]
+    Tunnel(#[from] stages::direct::DeviceError),
     #[error("cannot remove the link kube-ipvs0: {0}")]
     Link(String),
     #[error("cannot clean up: {0}")]
@@ -69,6 +71,7 @@ async fn remove_leftovers(config: &Config, kube_proxy_too: bool) -> Result<(), E
         warn!("{loss}");
     }
     ebpf::remove_pins(&config.ebpf.pin_dir)?;
+    stages::direct::remove().await?;
     if kube_proxy_too {
         ipvs::remove_servers().await?;
     }

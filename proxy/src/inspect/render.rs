@@ -14,7 +14,7 @@ use crate::stages::{iptables, socket};
 use reports::{Report, table};
 
 /// Those that bear on the rules.
-pub const FLAGS: [&str; 20] = [
+pub const FLAGS: [&str; 22] = [
     "manifests",
     "config",
     "config-override",
@@ -34,6 +34,8 @@ pub const FLAGS: [&str; 20] = [
     "ebpf-socket-scope",
     "service-metrics",
     "service-default",
+    "direct-return",
+    "direct-return-port",
     "ipvs-scheduler",
 ];
 /// Without a range the kernel chooses the relay's ports, and these stand for them.

@@ -122,6 +122,10 @@ metrics! {
         refused_flows: By<Counter>, "fairlead_relay_refused_flows", "New flows refused at a limit";
         failed_connects: Counter, "fairlead_relay_failed_connects", "The relay's connects to a backend that failed";
     }
+    Mode::Nftables | Mode::Ebpf => {
+        tunnel_ready: Gauge, "fairlead_direct_return_ready", "1 while this node's end of direct return's tunnel works";
+        tunnel_peers: By<Gauge>, "fairlead_direct_return_peers", "Pairs of a direct Service port and another node with its endpoints, by how that node is reached";
+    }
     Mode::Userspace => {
         waiting_for_port: By<Gauge>, "fairlead_relay_waiting_service_ports", "Service ports that lack a listener";
     }

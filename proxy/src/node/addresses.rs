@@ -11,6 +11,7 @@ use netlink_packet_route::route::RouteAttribute;
 use rtnetlink::{Handle, MulticastGroup};
 use tracing::warn;
 
+use super::tunnel::Device;
 use crate::inbox::Sink;
 
 /// Bounds the work when addresses change in a storm, as each pod's interface brings a link-local one.
@@ -67,7 +68,9 @@ async fn dump(handle: &Handle) -> Result<Vec<IpAddr>, rtnetlink::Error> {
         .address()
         .get()
         .execute()
-        .try_filter_map(|message| async move { Ok(own_address(&message)) })
+        .try_filter_map(|message| async move {
+            Ok(own_address(&message).filter(|_| Device::with_index(message.header.index).is_none()))
+        })
         .try_collect()
         .await
 }

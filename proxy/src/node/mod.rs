@@ -6,6 +6,7 @@ pub mod bridges;
 pub mod lock;
 pub mod sockets;
 pub mod tuning;
+pub mod tunnel;
 
 use std::io;
 use std::net::SocketAddr;
@@ -40,6 +41,11 @@ pub fn forwarding_setting(family: Family) -> &'static str {
 pub fn conntrack_timeout(name: &str, usual: u64) -> std::time::Duration {
     let seconds = sysctl(&format!("net/netfilter/nf_conntrack_{name}"));
     std::time::Duration::from_secs(seconds.ok().and_then(|text| text.parse().ok()).unwrap_or(usual))
+}
+
+/// Whether conntrack takes up a TCP connection whose beginning it has not seen.
+pub fn picks_up_connections() -> bool {
+    !sysctl("net/netfilter/nf_conntrack_tcp_loose").is_ok_and(|value| value == "0")
 }
 
 /// How many more entries conntrack can take before this share of its limit is in use.

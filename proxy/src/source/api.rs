@@ -127,6 +127,7 @@ messages! {
     }
     NodeSpec {
         1: [string] pod_cidr as "podCIDR": String,
+        3: [string] provider_id as "providerID": String,
         5: [message, repeated] taints: Vec<Taint>,
         7: [string, repeated] pod_cidrs as "podCIDRs": Vec<String>,
     }

@@ -19,7 +19,7 @@ const SERVICE: &[Place] = &[
     (
         "metadata.annotations",
         "fairlead/algorithm fairlead/hash-table-size fairlead/shares fairlead/slow-start fairlead/min-nearby-backends \
-         fairlead/avoid-failing-backends",
+         fairlead/avoid-failing-backends fairlead/forwarding",
     ),
     (
         "spec",

@@ -37,6 +37,8 @@ pub struct Watches {
     pub client: kube::Client,
     pub encoding: Encoding,
     pub node: String,
+    /// Whether the other Nodes are followed too.
+    pub all_nodes: bool,
     pub sink: Sink,
     pub freshness: Arc<Freshness>,
 }
@@ -296,6 +298,6 @@ impl<T: Readable> Watcher<T> {
     }
 
     fn field_selector(&self) -> Option<String> {
-        (T::KIND == Kind::Node).then(|| format!("metadata.name={}", self.with.node))
+        (T::KIND == Kind::Node && !self.with.all_nodes).then(|| format!("metadata.name={}", self.with.node))
     }
 }

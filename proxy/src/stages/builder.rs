@@ -3,16 +3,17 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use model::{Family, Lack, Model, PerFamily};
+use model::{Family, Model, Observation, PerFamily, Update};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
+use super::direct::DirectReturn;
 use super::edge::{Edge, Keeper};
 use super::flows::{Flows, Sweeper};
 use super::iptables::{self, Commands, Iptables, Readers, Writes, accounting};
 use super::listeners::{HealthChecks, HeldPorts};
-use super::nftables::{Kernel, ModuleCheck, Nftables, Options, WITH_STICKY_CHAINS};
+use super::nftables::{DirectOptions, Kernel, ModuleCheck, Nftables, Options, WITH_STICKY_CHAINS};
 use super::recount::Recount;
 use super::relay::{Listeners, Loopback, Relay};
 use super::socket::{Socket, Sockets};
@@ -45,6 +46,9 @@ pub struct Builder<'a> {
     has_sticky_chains: bool,
     module_check: ModuleCheck,
     recount: Recount,
+    pub direct: Option<DirectReturn>,
+    /// Why there is none in spite of the flag.
+    direct_fault: Option<String>,
     sockets: Option<Sockets>,
     pub edge: Option<Arc<Keeper>>,
     /// Held ports may use an eighth of the descriptors in each family, and the relay five eighths.
@@ -73,6 +77,16 @@ impl<'a> Builder<'a> {
         };
         let module_check = ModuleCheck::new(sink.clone(), config.mode != Mode::Userspace);
         let recount = Recount::new(tables.clone(), sink.clone());
+        let (mut direct, mut direct_fault) = (None, None);
+        if config.settings.tunnel_port.is_ok() {
+            let mut kernel = Kernel::open()?;
+            let mut trials =
+                node::families().into_iter().map(|family| kernel.why_no_direct_return(&empty.host(family)));
+            direct_fault = trials.find_map(Result::transpose).transpose()?;
+            direct_fault.iter().for_each(|cause| warn!(cause, "direct return does not work on this node"));
+            let start = |sink| DirectReturn::start(sink, metrics.clone(), history.clone());
+            direct = sink.clone().filter(|_| direct_fault.is_none()).map(start).transpose()?;
+        }
         let (mut sockets, mut edge) = (None, None);
         if config.mode == Mode::Ebpf && may_load_programs(config, &metrics) {
             if config.ebpf.scope != Scope::None {
@@ -94,6 +108,8 @@ impl<'a> Builder<'a> {
             has_sticky_chains,
             module_check,
             recount,
+            direct,
+            direct_fault,
             sockets,
             edge,
             eighth,
@@ -101,8 +117,9 @@ impl<'a> Builder<'a> {
     }
 
     /// What the model must know before it plans. The relay keeps affinity itself, but the rules stand in for it.
-    pub fn lack(&self) -> Option<Lack> {
-        self.has_sticky_chains.then_some(WITH_STICKY_CHAINS)
+    pub fn lacks(&self) -> impl Iterator<Item = Update> {
+        let fault = self.direct_fault.clone().map(|cause| Update::Observed(Observation::Fault(Some(cause))));
+        self.has_sticky_chains.then_some(Update::Lacks(WITH_STICKY_CHAINS)).into_iter().chain(fault)
     }
 
     pub fn surveyor(&self) -> Surveyor {
@@ -128,6 +145,7 @@ impl<'a> Builder<'a> {
             Some(shared(Flows::new(self.sweeper.clone()))),
             (config.mode != Mode::Iptables).then(|| shared(self.module_check.clone())),
             matches!(config.mode, Mode::Nftables | Mode::Ebpf).then(|| shared(self.recount.clone())),
+            self.direct.clone().map(shared),
             self.sockets.clone().map(|sockets| shared(Socket::new(sockets, family))),
             self.edge.clone().map(|keeper| shared(Edge::new(keeper, family))),
             relay(relays_loopback(config)).map(|relay| shared(Loopback::new(relay))),
@@ -152,8 +170,13 @@ impl<'a> Builder<'a> {
             }
             Writer::Nftables(kernel) => {
                 let edge_ports = self.edge.as_ref().map(|keeper| keeper.settings.ports);
-                let options =
-                    Options { edge_ports, has_sticky_chains: self.has_sticky_chains, ..Options::of(self.config) };
+                let direct = self.direct.as_ref().map(|_| DirectOptions { is_strict: !node::picks_up_connections() });
+                let options = Options {
+                    edge_ports,
+                    direct,
+                    has_sticky_chains: self.has_sticky_chains,
+                    ..Options::of(self.config)
+                };
                 Box::new(Nftables::new(kernel.clone(), family, options))
             }
         }

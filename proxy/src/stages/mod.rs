@@ -5,10 +5,12 @@
 //! | Rules | `iptables`, `nftables` |
 //! | Shortcuts | `socket`, `edge`, `relay` |
 //! | Flows | `flows`, `recount` |
+//! | Tunnel | `direct` |
 //! | Listeners | `listeners` |
 
 mod builder;
 mod digest;
+pub mod direct;
 pub mod edge;
 pub mod flows;
 pub mod iptables;

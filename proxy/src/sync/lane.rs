@@ -2,6 +2,7 @@
 //!
 //! A lane starts no thread and waits for nothing: it is given the time, and hands each read-back to its caller.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -107,6 +108,14 @@ impl Lane {
         if !changes.is_empty() || self.next_host.is_some() || self.job.0 == 0 {
             self.queue.push(changes, received);
             self.progress.queued(self.waiting_since().unwrap_or(received));
+        }
+    }
+
+    /// The rules follow them in the next round.
+    pub fn set_nodes(&mut self, nodes: Arc<Vec<IpAddr>>) {
+        if nodes != self.table.read().nodes {
+            self.table.write().nodes = nodes;
+            self.needs_round = true;
         }
     }
 

@@ -158,6 +158,7 @@ impl SyncLoop {
                 changes.clear();
                 changes.extend(model.ports(lane.family).cloned().map(Change::addition));
             }
+            lane.set_nodes(model.other_nodes(lane.family));
             lane.enqueue(model.host(lane.family), changes, received);
         }
         self.inbox.planned();

@@ -8,8 +8,9 @@ mod tests;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use model::objects::{Content, Endpoint, Node, Port, Service, Slice};
-use model::{Family, Kind, Name, Notice, Object, PerFamily, Roster, parse_cidr};
+use model::objects::{Content, Endpoint, Node, OtherNode, Port, Service, Slice};
+use model::{Family, Kind, Name, Notice, Object, PerFamily, Roster, TunnelKey, parse_cidr};
+use sha2::{Digest, Sha256};
 
 use self::flaws::{Flaws, non_blank, sorted};
 use super::api;
@@ -239,7 +240,9 @@ impl Readable for api::Node {
             Some(if self.metadata.name == node {
                 Content::Node(read_node(self, flaws).into())
             } else {
-                Content::OtherNode
+                // Its own agent reports its flaws.
+                let Node { addresses, tunnel_key, .. } = read_node(self, &mut Flaws::default());
+                Content::OtherNode(OtherNode { addresses, tunnel_key }.into())
             })
         })
     }
@@ -257,7 +260,14 @@ fn read_node(node: &api::Node, flaws: &mut Flaws) -> Node {
         zone: node.metadata.labels.get(ZONE_LABEL).cloned(),
         eligible: node.metadata.deletion_timestamp.is_none()
             && !node.spec.taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT),
+        tunnel_key: tunnel_key(&node.metadata),
+        provider: node.spec.provider_id.split_once("://").map(|(provider, _)| provider.into()),
     }
+}
+
+/// Nodes of different releases must come to the same. One that changed the tunnel would hash another text.
+fn tunnel_key(api::Metadata { name, uid, .. }: &api::Metadata) -> TunnelKey {
+    Sha256::digest(format!("fairlead-tunnel-1/{name}/{uid}")).first_chunk().copied().unwrap_or_default()
 }
 
 impl Readable for api::ServiceCidr {

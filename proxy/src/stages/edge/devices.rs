@@ -13,6 +13,7 @@ use tracing::warn;
 
 use super::Keeper;
 use crate::node::addresses::own_address;
+use crate::node::tunnel::Device;
 
 /// Bounds the work while pods' interfaces come and go.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -58,7 +59,10 @@ async fn dump(handle: &Handle, patterns: &[String]) -> Result<Vec<Link>, rtnetli
     addresses.sort_by_key(|it| {
         own_address(it).map(|address| it.header.prefix_len == if address.is_ipv4() { 32 } else { 128 })
     });
-    let links = links.iter().map(|message| link(message, &addresses));
+    let links = links
+        .iter()
+        .filter(|it| Device::with_index(it.header.index).is_none())
+        .map(|message| link(message, &addresses));
     Ok(links.filter(|link| patterns.iter().any(|pattern| matches(pattern, &link.name))).collect())
 }
 

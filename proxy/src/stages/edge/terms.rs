@@ -15,6 +15,7 @@ const MAX_SOURCE_RANGES: usize = 64;
 pub fn terms(port: &ServicePort, frontend: &Frontend) -> Result<List, &'static str> {
     match frontend.routes.outside {
         _ if frontend.kind == FrontendKind::ClusterIp => Err("it is a cluster IP"),
+        _ if port.direct_at(frontend).is_some() => Err("of direct return"),
         // The program does not tell pods from others, and only masquerade brings the replies back to it.
         route @ Route::Forward { list, masquerade: true } if frontend.routes == Routes::uniform(route) => {
             if port.affinity_seconds.is_some() {

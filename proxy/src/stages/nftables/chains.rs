@@ -1,10 +1,12 @@
-//! The table's chains. Their number depends on the kinds of frontend and the lists of source ranges, not on the Services.
+//! The table's chains. Their number depends on the kinds of frontend, the lists of source ranges and the ports with
+//! direct return, not on the other Services.
 
 use std::sync::Arc;
 
 use ebpf::edge::Ports;
-use model::{Family, Host, List, NodePortAddresses, SourceRanges};
+use model::{Family, Host, List, NodePortAddresses, PodMatch, SourceRanges};
 
+use super::direct::{self, Steering};
 use super::draw::{Draw, RANDOM_DRAWS};
 use super::entry::Shape;
 use super::sets::{Element, KeyForm, Packed, Set};
@@ -15,9 +17,9 @@ use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets
 use super::{Options, gate, sources, tags};
 
 /// An empty chain that names the version of the table's layout.
-pub const LAYOUT_MARKER: &str = "layout-4";
+pub const LAYOUT_MARKER: &str = "layout-5";
 /// The layouts that are brought up to date in place. The first has other hooks, and other types of keys.
-pub const KNOWN_LAYOUTS: [&str; 4] = [LAYOUT_MARKER, "layout-3", "layout-2", "layout-1"];
+pub const KNOWN_LAYOUTS: [&str; 5] = [LAYOUT_MARKER, "layout-4", "layout-3", "layout-2", "layout-1"];
 
 // The first NAT binding skips later chains. Other programs, and kube-proxy, translate at -100 and at 100.
 const GATED_DNAT_PRIORITY: i32 = -101;
@@ -49,6 +51,8 @@ pub enum SharedChain {
     Remember(u32),
     /// Does the work of the last two for one list, where rules may not write to packets.
     Sticky(StickyChain),
+    /// Sends on what belongs to another node.
+    Direct(Steering),
 }
 
 impl SharedChain {
@@ -60,12 +64,16 @@ impl SharedChain {
             Self::Recall(list, draw) => format!("recall/{}{}", list.name(), draw.name()),
             Self::Remember(seconds) => format!("remember/{seconds}s"),
             Self::Sticky(chain) => sticky_chains::name(chain.id()),
+            Self::Direct(steering) => steering.name(),
         }
     }
 
-    /// Its own name, and that of the chain which makes its draws.
-    pub fn names(&self) -> impl Iterator<Item = String> + use<> {
-        [self.name()].into_iter().chain(self.draw_name())
+    /// Those of all its [`Self::chains`].
+    pub fn names(&self) -> Vec<String> {
+        match self {
+            Self::Direct(steering) => steering.chain_names().into(),
+            _ => [self.name()].into_iter().chain(self.draw_name()).collect(),
+        }
     }
 
     fn draw_name(&self) -> Option<String> {
@@ -101,6 +109,7 @@ impl SharedChain {
             }
             Self::Remember(seconds) => vec![vec![Update(affinity(host.family), Some(Destination), seconds)]],
             Self::Sticky(ref chain) => chain.rules(host.family),
+            Self::Direct(steering) => return steering.chains(),
         };
         vec![Chain::plain(&self.name(), rules)]
     }
@@ -154,10 +163,10 @@ pub fn sticky_deliver() -> Chain {
 }
 
 /// The chains that are always there.
-pub fn fixed(host: &Host, Options { relay, edge_ports, .. }: Options) -> Vec<Chain> {
+pub fn fixed(host: &Host, Options { relay, edge_ports, direct, .. }: Options) -> Vec<Chain> {
     let mark = host.masquerade_mark;
     // The relay marks its own connections, or a backend that is also a frontend would lead back to it.
-    let from_relay = relay.then(|| vec![HasMark(mark), Verdict(syntax::Verdict::Return)]);
+    let from_relay = relay.then(|| vec![HasMark(mark), RETURN]);
     let gated = || vec![[gate::take_token(), vec![goto(SERVICES)]].concat()];
     // A neighbour may have a use for an address or a port that no Service has, so those wait for the later hook.
     let arriving = [vec![vec![jump(SERVICES)]], unused_addresses(host, Some(IsLocal(Destination, false)))].concat();
@@ -177,9 +186,16 @@ pub fn fixed(host: &Host, Options { relay, edge_ports, .. }: Options) -> Vec<Cha
     if relay || host.relayed_node_ports.is_some() {
         unmark.push(vec![MarkIs(mark), IsLocal(Source, true), ClearMark(mark)]);
     }
+    let probes = direct.and_then(|_| direct::keep_token_for_probes(host));
     let mut chains = vec![
         Chain::plain(LAYOUT_MARKER, vec![]),
-        Chain::hooked("nat-prerouting-first", true, HookPoint::Prerouting, GATED_DNAT_PRIORITY, gated()),
+        Chain::hooked(
+            "nat-prerouting-first",
+            true,
+            HookPoint::Prerouting,
+            GATED_DNAT_PRIORITY,
+            probes.into_iter().chain(gated()).collect(),
+        ),
         Chain::hooked(
             "nat-output-first",
             true,
@@ -195,6 +211,7 @@ pub fn fixed(host: &Host, Options { relay, edge_ports, .. }: Options) -> Vec<Cha
         Chain::plain(REFUSE, vec![vec![ProtocolIs(model::Protocol::Tcp), Reset], vec![Unreachable]]),
     ];
     chains.extend(edge_ports.map(masquerade_beside));
+    chains.extend(direct.into_iter().flat_map(|options| direct::hooked_chains(host, options)));
     if relay {
         let direct =
             vec![IsTranslated(false), IsOriginal, In(Lookup(KeyForm::Address.key(), Set::RelayPorts)), goto(REFUSE)];
@@ -256,7 +273,17 @@ fn hairpin(host: &Host, masquerade: Statement) -> Rule {
     [IsTranslated(true)].into_iter().chain(bytes).chain([IsLocal(Source, false), masquerade]).collect()
 }
 
+/// `None` where pods cannot be told apart.
+pub fn from_pod(host: &Host) -> Option<Statement> {
+    Some(match host.pods.clone()? {
+        PodMatch::Source(range) => Within(Source, range),
+        PodMatch::Interface(name) => Interface(name),
+        PodMatch::InterfacePrefix(prefix) => InterfacePrefix(prefix),
+    })
+}
+
 pub const DROP: Statement = Verdict(syntax::Verdict::Drop);
+pub const RETURN: Statement = Verdict(syntax::Verdict::Return);
 
 pub fn jump(chain: &str) -> Statement {
     Verdict(syntax::Verdict::Jump(chain.into()))

@@ -8,6 +8,7 @@ use model::{Change, FrontendKey, Host, PortId, Relay, ServicePort};
 
 use super::batch::Batch;
 use super::chains::{self, SharedChain};
+use super::direct::{DirectSet, Gathering};
 use super::edits::Edits;
 use super::placement::{Placement, Sticky, Tags};
 use super::sets::{Element, Packed, Set};
@@ -22,6 +23,8 @@ pub struct Contents {
     options: Options,
     pub host: Arc<Host>,
     relay: Relay,
+    nodes: Arc<Vec<IpAddr>>,
+    gathering: Gathering,
     pub stickies: Stickies,
     tags: Tags,
     shared_chains: Uses<SharedChain>,
@@ -35,16 +38,20 @@ impl Contents {
         options: Options,
         host: Arc<Host>,
         relay: Relay,
+        nodes: Arc<Vec<IpAddr>>,
         ports: &[Arc<ServicePort>],
         before: impl Fn(&ServicePort) -> Option<&'a Sticky>,
     ) -> Self {
         let (stickies, tags, shared_chains, cluster_ips, mut listeners): (_, _, _, _, Uses<_>) = Default::default();
         relay.retired.iter().for_each(|listener| listeners.count(*listener, 1));
-        let mut contents = Self { options, host, relay, stickies, tags, shared_chains, cluster_ips, listeners };
+        let (nodes, gathering) = (if options.direct.is_some() { nodes } else { Arc::default() }, Gathering::default());
+        let mut contents =
+            Self { options, host, relay, nodes, gathering, stickies, tags, shared_chains, cluster_ips, listeners };
         ports.iter().for_each(|port| contents.add(port, before(port)));
         contents.shared_chains.settle();
         contents.cluster_ips.settle();
         contents.listeners.settle();
+        contents.gathering.settle();
         contents
     }
 
@@ -74,6 +81,7 @@ impl Contents {
         self.shared_chains.used().for_each(|chain| ranges_of(&chain, &mut visit));
         self.cluster_ips.used().map(cluster_ip).for_each(&mut visit);
         self.listeners.used().map(guard).for_each(&mut visit);
+        self.nodes.iter().map(node).chain(self.gathering.elements()).for_each(&mut visit);
         ports.for_each(|port| self.placement(port).elements(self.options, &mut visit));
     }
 
@@ -99,6 +107,14 @@ impl Contents {
         new.difference(&old).for_each(|element| edits.add(element));
     }
 
+    pub fn set_nodes(&mut self, nodes: &Arc<Vec<IpAddr>>, edits: &mut Edits) {
+        if self.options.direct.is_some() && self.nodes != *nodes {
+            let before = std::mem::replace(&mut self.nodes, nodes.clone());
+            before.iter().filter(|it| nodes.binary_search(it).is_err()).for_each(|it| edits.delete(&node(it)));
+            nodes.iter().filter(|it| before.binary_search(it).is_err()).for_each(|it| edits.add(&node(it)));
+        }
+    }
+
     pub fn change(&mut self, changes: &[Change], relay: &Relay, edits: &mut Edits) {
         if self.relay.retired != relay.retired {
             relay.retired.iter().for_each(|listener| self.listeners.count(*listener, 1));
@@ -112,6 +128,9 @@ impl Contents {
         let (added, removed) = self.listeners.settle();
         added.into_iter().for_each(|listener| edits.add(&guard(listener)));
         removed.into_iter().for_each(|listener| edits.delete(&guard(listener)));
+        let (added, removed) = self.gathering.settle();
+        removed.iter().for_each(|element| edits.delete(element));
+        added.iter().for_each(|element| edits.add(element));
         let (added, removed) = self.shared_chains.settle();
         // To declare a set that is there does nothing. An empty one costs nothing, so it stays.
         BTreeSet::from_iter(added.iter().flat_map(SharedChain::budgets)).into_iter().for_each(|set| edits.add_set(set));
@@ -121,7 +140,7 @@ impl Contents {
         }
         for chain in removed {
             ranges_of(&chain, &mut |element| edits.delete(&element));
-            chain.names().for_each(|name| edits.delete_chain(&name));
+            chain.names().iter().for_each(|name| edits.delete_chain(name));
         }
     }
 
@@ -158,6 +177,9 @@ impl Contents {
     fn count_uses(&mut self, port: &ServicePort, by: isize) {
         Placement::new(port, &self.relay, &self.stickies).chains().for_each(|it| self.shared_chains.count(it, by));
         self.cluster_ips.count(port.cluster_ip, by);
+        if self.options.direct.is_some() {
+            self.gathering.count(port, by);
+        }
         port.listeners_in_use().for_each(|it| self.listeners.count(FrontendKey::at(it, port.id.protocol), by));
     }
 }
@@ -170,6 +192,10 @@ fn ranges_of(chain: &SharedChain, visit: &mut impl FnMut(Element)) {
 
 fn cluster_ip(address: IpAddr) -> Element {
     Element::address(Set::ClusterIps, address)
+}
+
+fn node(address: &IpAddr) -> Element {
+    Element::address(Set::Direct(DirectSet::Nodes), *address)
 }
 
 fn guard(listener: FrontendKey) -> Element {

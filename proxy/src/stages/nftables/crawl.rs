@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use model::{Family, List};
 
+use super::direct::{DirectSet, Steering};
 use super::draw::FIRST_STEERED_SLOT;
 use super::elements::Visit;
 use super::entry::Reach;
@@ -47,11 +48,14 @@ impl Crawl<'_> {
             }
             Ok::<_, Error>(())
         };
+        let mut direct_ports = HashSet::new();
         for form in KeyForm::ALL {
             let (mut frontends, mut sticky) = (HashMap::new(), HashMap::new());
             read(&mut self, Set::Frontends(form), None, &mut |element| {
                 if let Value::Verdict(Verdict::Goto(chain)) = &element.value {
                     let reach = Reach::of(chain);
+                    let words = chain.split(['/', '-']).filter(|word| Steering::rows_of(word).is_some());
+                    direct_ports.extend(words.map(str::to_owned));
                     widen(frontends.entry(element.key).or_insert(reach), &reach);
                     if reach.sticky {
                         widen(sticky.entry(element.key).or_default(), &reach);
@@ -93,6 +97,13 @@ impl Crawl<'_> {
         let counted = KeyForm::ALL.into_iter().flat_map(|form| [Set::Rejected(form), Set::Dropped(form)]);
         for set in counted.chain(others).chain([Set::StickyIdentities]) {
             read(&mut self, set, None, &mut |_| {})?;
+        }
+        for set in DirectSet::OF_ROWS {
+            let rows = direct_ports.iter().filter_map(|word| Steering::rows_of(word)).flatten();
+            read(&mut self, Set::Direct(set), Some((0, Box::new(rows))), &mut |_| {})?;
+        }
+        for set in DirectSet::SMALL {
+            read(&mut self, Set::Direct(set), None, &mut |_| {})?;
         }
         Ok(large)
     }

@@ -1,13 +1,14 @@
 //! The entry chains, each of which serves all frontends of one shape, and what their names tell.
 
-use model::{Class, Host, List, PodMatch, Route, Routes};
+use model::{Class, Host, List, Route, Routes};
 
-use super::chains::{DROP, REFUSE, SharedChain, goto, jump};
+use super::chains::{DROP, REFUSE, RETURN, SharedChain, from_pod, goto, jump};
+use super::direct::Steering;
 use super::draw::Draw;
 use super::sets::{KeyForm, Set};
 use super::syntax::Field::*;
-use super::syntax::Statement::*;
-use super::syntax::{self, Lookup, Rule};
+use super::syntax::Statement::{self, *};
+use super::syntax::{Lookup, Rule};
 use super::{presence, sources, sticky_chains};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +26,8 @@ pub struct Shape {
     pub steered: [Option<Draw>; 2],
     /// The id of each list's [`StickyChain`], if it has one.
     pub sticky_chains: [Option<u64>; 2],
+    /// With whether it is draining.
+    pub direct: Option<(Steering, bool)>,
 }
 
 impl Shape {
@@ -45,71 +48,79 @@ impl Shape {
         for (class, route) in self.routes.cases() {
             let class = if class == Class::Outside { "any" } else { class.name() };
             name += &match route {
-                Route::Forward { list, masquerade } => {
-                    let suffix = if masquerade { "-masq" } else { "" };
-                    let own = self.sticky_chains[list as usize].map(|id| format!("-{id:016x}")).unwrap_or_default();
-                    let draws = String::from_iter(self.draws(list).map(Draw::name));
-                    format!("/{class}-{}{draws}{suffix}{own}", list.name())
-                }
+                Route::Forward { list, masquerade } => format!("/{class}-{}", self.name_of(list, masquerade)),
                 Route::Drop => format!("/{class}-drop"),
                 Route::Reject => format!("/{class}-reject"),
                 Route::RejectIfLocal => format!("/{class}-reject-if-local"),
             };
         }
+        if let Some((steering, is_draining)) = self.direct {
+            name += &format!("/{}{}", steering.name(), if is_draining { "-draining" } else { "" });
+            name.extend(self.routes.direct.then(|| format!("-{}", self.name_of(List::Local, false))));
+        }
         name
+    }
+
+    fn name_of(&self, list: List, masquerade: bool) -> String {
+        let suffix = if masquerade { "-masq" } else { "" };
+        let own = self.sticky_chains[list as usize].map(|id| format!("-{id:016x}")).unwrap_or_default();
+        format!("{}{}{suffix}{own}", list.name(), String::from_iter(self.draws(list).map(Draw::name)))
     }
 
     pub fn rules(&self, host: &Host) -> Vec<Rule> {
         let mut rules = Vec::from_iter(self.sources.map(|id| vec![jump(&sources::chain_name(id))]));
-        for (class, route) in self.routes.cases() {
-            let mut rule = match (class, &host.pods) {
+        let cases = match self.direct {
+            Some(_) => Class::ALL.map(|class| (class, self.routes.of(class))).into(),
+            None => Vec::from_iter(self.routes.cases()),
+        };
+        for (class, route) in cases {
+            let test = match (class, from_pod(host)) {
                 (Class::Pod, None) => continue,
-                (Class::Pod, Some(PodMatch::Source(range))) => vec![Within(Source, *range)],
-                (Class::Pod, Some(PodMatch::Interface(name))) => vec![Interface(name.clone())],
-                (Class::Pod, Some(PodMatch::InterfacePrefix(prefix))) => vec![InterfacePrefix(prefix.clone())],
+                (Class::Pod, Some(test)) => vec![test],
                 (Class::Node, _) => vec![IsLocal(Source, true)],
                 (Class::Outside, _) => vec![],
             };
-            let counted = |test: &Rule, set| [test.clone(), vec![In(Lookup(self.form.key(), set))]].concat();
-            match route {
-                Route::Forward { list, masquerade } => {
-                    if self.relayed {
-                        let key = [self.form.key(), vec![Constant(presence::LISTENER_SLOT)]].concat();
-                        let to_listener = Translate(Lookup(key, Set::Backends(self.form, list)));
-                        rules.push([rule.clone(), vec![presence::HAS_TOKEN, to_listener]].concat());
-                    }
-                    let onward = |draw| {
-                        let own = self.sticky_chains[list as usize].map(sticky_chains::name);
-                        (masquerade.then_some(SetMark(host.masquerade_mark)).into_iter())
-                            .chain(
-                                self.sticky.then(|| Load(Source, Lookup(self.form.key(), Set::StickyPorts(self.form)))),
-                            )
-                            .chain([goto(&own.unwrap_or_else(|| self.chooser(list, draw).name()))])
-                    };
-                    if let Some(steered) = self.steered[list as usize] {
-                        rules.push(
-                            counted(&rule, Set::Budgets(self.form, list)).into_iter().chain(onward(steered)).collect(),
-                        );
-                    }
-                    rule.extend(onward(self.draws[list as usize]));
+            if let Some((steering, is_draining)) = self.direct.filter(|_| class == Class::Outside) {
+                rules.extend(steering.to_strays());
+                for test in steering.tests_for_here(is_draining).filter(|_| self.routes.direct) {
+                    self.follow(Route::Forward { list: List::Local, masquerade: false }, test, host, &mut rules);
                 }
-                Route::Drop => {
-                    rules.push(counted(&rule, Set::Dropped(self.form)));
-                    rule.push(DROP);
-                }
-                Route::Reject => {
-                    rules.push(counted(&rule, Set::Rejected(self.form)));
-                    rule.push(goto(REFUSE));
-                }
-                Route::RejectIfLocal => {
-                    rules.push([rule.clone(), vec![IsLocal(Destination, true), goto(REFUSE)]].concat());
-                    rule.push(Verdict(syntax::Verdict::Return));
-                }
+                rules.extend(steering.to_other_nodes(host.masquerade_mark).into_iter().filter(|_| !is_draining));
             }
-            rules.push(rule);
+            self.follow(route, test, host, &mut rules);
         }
         rules.extend(self.sticky.then(|| vec![DROP]));
         rules
+    }
+
+    /// Adds the rules by which a packet that passes `test` takes `route`.
+    fn follow(&self, route: Route, test: Rule, host: &Host, rules: &mut Vec<Rule>) {
+        let mut add = |statements: Vec<Statement>| rules.push([test.clone(), statements].concat());
+        let is_in = |set| In(Lookup(self.form.key(), set));
+        match route {
+            Route::Forward { list, masquerade } => {
+                if self.relayed {
+                    let key = [self.form.key(), vec![Constant(presence::LISTENER_SLOT)]].concat();
+                    add(vec![presence::HAS_TOKEN, Translate(Lookup(key, Set::Backends(self.form, list)))]);
+                }
+                let onward = |draw| {
+                    let own = self.sticky_chains[list as usize].map(sticky_chains::name);
+                    (masquerade.then_some(SetMark(host.masquerade_mark)).into_iter())
+                        .chain(self.sticky.then(|| Load(Source, Lookup(self.form.key(), Set::StickyPorts(self.form)))))
+                        .chain([goto(&own.unwrap_or_else(|| self.chooser(list, draw).name()))])
+                };
+                if let Some(steered) = self.steered[list as usize] {
+                    add([is_in(Set::Budgets(self.form, list))].into_iter().chain(onward(steered)).collect());
+                }
+                add(onward(self.draws[list as usize]).collect());
+            }
+            Route::Drop => [is_in(Set::Dropped(self.form)), DROP].into_iter().for_each(|it| add(vec![it])),
+            Route::Reject => [is_in(Set::Rejected(self.form)), goto(REFUSE)].into_iter().for_each(|it| add(vec![it])),
+            Route::RejectIfLocal => {
+                add(vec![IsLocal(Destination, true), goto(REFUSE)]);
+                add(vec![RETURN]);
+            }
+        }
     }
 }
 

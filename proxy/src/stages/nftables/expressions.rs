@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use ipnet::IpNet;
-use model::Family;
+use model::{Direct, Family};
 use nftnl::expr::{self, Bitwise, Cmp, CmpOp, Conntrack, ConntrackStatus, Immediate, Meta, Payload, Register};
 use nftnl::nftnl_sys::*;
 use nftnl::{ProtoFamily, Rule};
@@ -15,7 +15,7 @@ use super::draw::FIRST_STEERED_SLOT;
 use super::ffi::Attribute::{self, Text, U8, U32, U64};
 use super::ffi::Custom;
 use super::sets::Packed;
-use super::syntax::{Field, Lookup, Statement, Verdict, address_offsets, netmask};
+use super::syntax::{Field, Lookup, Relation, Statement, Verdict, address_offsets, netmask};
 use super::tags;
 
 /// The first 32-bit register, where the one that nftnl's own expressions use begins. Concatenations run on from it.
@@ -27,9 +27,13 @@ const CLIENT_REGISTER: u32 = REGISTER + 8;
 const VERDICT_REGISTER: u32 = libc::NFT_REG_VERDICT as u32;
 
 // From linux/netfilter/nf_tables.h and its neighbours, where the libc crate lacks them.
+const FIB_RESULT_OIF: u32 = 1;
 const FIB_RESULT_ADDRTYPE: u32 = 3;
 const FIB_SADDR: u32 = 1;
 const FIB_DADDR: u32 = 2;
+const FIB_IIF: u32 = 8;
+const STATE_INVALID: u32 = 1;
+const EXTHDR_OP_TCP_OPTION: u32 = 1;
 const DYNSET_OP_DELETE: i32 = 2;
 const NAT_PORTS_GIVEN: u32 = 1 << 1;
 const NAT_RANDOM_FULLY: u32 = 1 << 4;
@@ -65,9 +69,62 @@ impl Compiler<'_, '_> {
             Statement::NotWithin(field, range) => self.within(*field, range, false),
             Statement::IsLocal(field, local) => {
                 let side = if *field == Field::Source { FIB_SADDR } else { FIB_DADDR };
-                let result = (NFTNL_EXPR_FIB_RESULT, U32(FIB_RESULT_ADDRTYPE));
-                self.add(c"fib", [(NFTNL_EXPR_FIB_DREG, U32(REGISTER)), result, (NFTNL_EXPR_FIB_FLAGS, U32(side))]);
-                self.compare(*local, &u32::from(libc::RTN_LOCAL).to_ne_bytes());
+                self.route(side, FIB_RESULT_ADDRTYPE, *local, libc::RTN_LOCAL);
+            }
+            Statement::IsNotUnicast => self.route(FIB_DADDR, FIB_RESULT_ADDRTYPE, false, libc::RTN_UNICAST),
+            Statement::HasWayBack => self.route(FIB_SADDR | FIB_IIF, FIB_RESULT_OIF, false, 0),
+            Statement::IsIcmp => {
+                self.rule.add_expr(&Meta::L4Proto);
+                self.compare(true, &[self.family.pick(libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6) as u8]);
+            }
+            Statement::IsForOtherHost => {
+                self.meta(libc::NFT_META_PKTTYPE, NFTNL_EXPR_META_DREG, REGISTER);
+                self.compare(false, &[libc::PACKET_HOST]);
+            }
+            Statement::IsInvalid(invalid) => {
+                self.rule.add_expr(&Conntrack::State);
+                self.has_bit(STATE_INVALID, *invalid);
+            }
+            Statement::Compare(field, mask, relation, value) => {
+                let unused = 4 - field.len(self.family) as usize;
+                self.load(&[*field], REGISTER);
+                mask.iter().for_each(|mask| self.mask(&mask.to_be_bytes()[unused..], &[0; 4][unused..]));
+                let operator = match relation {
+                    Relation::Equal => CmpOp::Eq,
+                    Relation::Unequal => CmpOp::Neq,
+                    Relation::Above => CmpOp::Gt,
+                    Relation::Below => CmpOp::Lt,
+                };
+                self.rule.add_expr(&Cmp::new(operator, &value.to_be_bytes()[unused..]));
+            }
+            Statement::Write(field, value) => {
+                self.constant(&value.as_bytes()[..field.len(self.family) as usize]);
+                self.store(*field);
+            }
+            Statement::NoTrack => self.add(c"notrack", []),
+            Statement::LimitSegments(size) => {
+                self.constant(&size.to_be_bytes());
+                let attributes = [
+                    (NFTNL_EXPR_EXTHDR_SREG, U32(REGISTER)),
+                    (NFTNL_EXPR_EXTHDR_OP, U32(EXTHDR_OP_TCP_OPTION)),
+                    (NFTNL_EXPR_EXTHDR_TYPE, U8(libc::TCP_MAXSEG as u8)),
+                    (NFTNL_EXPR_EXTHDR_OFFSET, U32(2)),
+                    (NFTNL_EXPR_EXTHDR_LEN, U32(2)),
+                ];
+                self.add(c"exthdr", attributes);
+            }
+            Statement::SendCopy(lookup, device) => {
+                self.lookup(lookup, (NFTNL_EXPR_LOOKUP_DREG, U32(REGISTER)));
+                let device_register = REGISTER + 4;
+                self.load(&[Field::Constant(device.index())], device_register);
+                self.add(
+                    c"dup",
+                    [(NFTNL_EXPR_DUP_SREG_ADDR, U32(REGISTER)), (NFTNL_EXPR_DUP_SREG_DEV, U32(device_register))],
+                );
+            }
+            Statement::RouteCopy => {
+                self.load(&[Field::Destination], REGISTER);
+                self.add(c"dup", [(NFTNL_EXPR_DUP_SREG_ADDR, U32(REGISTER))]);
             }
             Statement::Interface(name) => {
                 let mut padded = name.clone().into_bytes();
@@ -75,9 +132,9 @@ impl Compiler<'_, '_> {
                 self.rule.add_expr(&Meta::IifName);
                 self.compare(true, &padded);
             }
-            Statement::InterfacePrefix(prefix) => {
+            Statement::InterfacePrefix(prefix) | Statement::NotInterfacePrefix(prefix) => {
                 self.rule.add_expr(&Meta::IifName);
-                self.compare(true, prefix.as_bytes());
+                self.compare(matches!(statement, Statement::InterfacePrefix(_)), prefix.as_bytes());
             }
             Statement::HasMark(mark) => {
                 self.rule.add_expr(&Meta::Mark { set: false });
@@ -219,12 +276,27 @@ impl Compiler<'_, '_> {
                     let (end, first) = (self.load(Field::of_client(hashing), CLIENT_REGISTER), hashing.first_slot());
                     self.hash(CLIENT_REGISTER..end, first..first + hashing.rows, seed, register);
                 }
+                Field::SenderHash => {
+                    let end = self.load(&[Field::Source], CLIENT_REGISTER);
+                    self.hash(CLIENT_REGISTER..end, 0..u32::MAX, Direct::SEED, register);
+                }
+                Field::Row { with_port, is_quoted } => {
+                    let end = self.load(&Field::of_row(with_port, is_quoted, self.family), CLIENT_REGISTER);
+                    self.hash(CLIENT_REGISTER..end, 0..Direct::ROWS as u32, Direct::SEED, register);
+                }
                 Field::SteeredSlot(rows) => self.random(rows, FIRST_STEERED_SLOT, register),
                 Field::SourcePrefix(len) => {
                     assert_eq!(register, REGISTER, "only a key's first field can be masked");
                     self.load_prefix(Field::Source, len);
                 }
-                Field::Source | Field::Destination | Field::Port | Field::SourcePort | Field::Raw { .. } => {
+                Field::Source
+                | Field::Destination
+                | Field::Port
+                | Field::SourcePort
+                | Field::Raw { .. }
+                | Field::Transport { .. }
+                | Field::Hops
+                | Field::FragmentBits => {
                     self.payload(field, &[(NFTNL_EXPR_PAYLOAD_DREG, U32(register))]);
                 }
             }
@@ -256,14 +328,28 @@ impl Compiler<'_, '_> {
         self.add(c"hash", attributes.into_iter().chain(offset));
     }
 
-    /// Writes an address, and keeps the IP, TCP and UDP checksums right.
+    fn route(&mut self, question: u32, result: u32, equal: bool, value: u8) {
+        let result = (NFTNL_EXPR_FIB_RESULT, U32(result));
+        self.add(c"fib", [(NFTNL_EXPR_FIB_DREG, U32(REGISTER)), result, (NFTNL_EXPR_FIB_FLAGS, U32(question))]);
+        self.compare(equal, &u32::from(value).to_ne_bytes());
+    }
+
+    fn constant(&mut self, value: &[u8]) {
+        self.add(
+            c"immediate",
+            [(NFTNL_EXPR_IMM_DREG, U32(REGISTER)), (NFTNL_EXPR_IMM_DATA, Attribute::Register(value))],
+        );
+    }
+
+    /// Writes a field of the network header, and keeps the IP, TCP and UDP checksums right.
     fn store(&mut self, field: Field) {
+        let is_address = matches!(field, Field::Source | Field::Destination);
         let header_checksum = self.family.pick(libc::NFT_PAYLOAD_CSUM_INET, libc::NFT_PAYLOAD_CSUM_NONE);
         let attributes = [
             (NFTNL_EXPR_PAYLOAD_SREG, U32(REGISTER)),
             (NFTNL_EXPR_PAYLOAD_CSUM_TYPE, code(header_checksum)),
             (NFTNL_EXPR_PAYLOAD_CSUM_OFFSET, U32(self.family.pick(IPV4_CHECKSUM_OFFSET, 0))),
-            (NFTNL_EXPR_PAYLOAD_FLAGS, U32(CSUM_L4_PSEUDO_HEADER)),
+            (NFTNL_EXPR_PAYLOAD_FLAGS, U32(if is_address { CSUM_L4_PSEUDO_HEADER } else { 0 })),
         ];
         self.payload(field, &attributes);
     }
@@ -274,6 +360,9 @@ impl Compiler<'_, '_> {
             Field::Port => (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2),
             Field::SourcePort => (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0),
             Field::Raw { offset, .. } => (libc::NFT_PAYLOAD_NETWORK_HEADER, offset),
+            Field::Transport { offset, .. } => (libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset),
+            Field::Hops => (libc::NFT_PAYLOAD_NETWORK_HEADER, self.family.pick(8, 7)),
+            Field::FragmentBits => (libc::NFT_PAYLOAD_NETWORK_HEADER, 6),
             Field::Source => (libc::NFT_PAYLOAD_NETWORK_HEADER, source),
             _ => (libc::NFT_PAYLOAD_NETWORK_HEADER, destination),
         };

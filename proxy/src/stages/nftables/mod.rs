@@ -6,6 +6,7 @@ mod batch;
 mod chains;
 mod contents;
 mod crawl;
+mod direct;
 mod draw;
 mod edits;
 mod elements;
@@ -42,6 +43,8 @@ use model::{Change, Family, Feature, PortId, ServicePort, Table};
 use parking_lot::Mutex;
 
 use self::contents::Contents;
+use self::direct::DirectSet;
+pub use self::direct::{Answer, DirectOptions};
 use self::edits::{Edits, Journal};
 pub use self::foreign::ForeignRule;
 pub use self::kernel::Kernel;
@@ -91,17 +94,21 @@ pub struct Options {
     pub edge_ports: Option<ebpf::edge::Ports>,
     /// Whether the kernel forbids the rules by which all ports share one affinity map.
     pub has_sticky_chains: bool,
+    pub direct: Option<DirectOptions>,
 }
 
 impl Options {
     /// What follows from the configuration alone.
     pub fn of(config: &Config) -> Self {
-        Self { relay: config.mode == Mode::Userspace, counts: config.service_metrics, ..Self::default() }
+        let direct = config.settings.tunnel_port.ok().map(|_| DirectOptions::default());
+        Self { relay: config.mode == Mode::Userspace, counts: config.service_metrics, direct, ..Self::default() }
     }
 
     /// Those that the table always has.
     fn sets(self) -> impl Iterator<Item = Set> {
-        Set::all().chain(self.has_sticky_chains.then_some(Set::Clients))
+        Set::all()
+            .chain(self.has_sticky_chains.then_some(Set::Clients))
+            .chain(DirectSet::all().filter(move |_| self.direct.is_some()))
     }
 }
 
@@ -154,6 +161,7 @@ impl Stage for Nftables {
         if contents.host != table.host {
             contents.set_host(&table.host, &mut edits);
         }
+        contents.set_nodes(&table.nodes, &mut edits);
         contents.change(changes, &table.relay, &mut edits);
         self.journal = edits.journal.take();
         Ok(edits.commit(&mut self.kernel.lock()).map(drop)?)
@@ -182,6 +190,7 @@ impl Rules for Nftables {
             options: self.options,
             host: table.host.clone(),
             relay: table.relay.clone(),
+            nodes: table.nodes.clone(),
             ports: table.ports().cloned().collect(),
             stickies: self.contents.as_ref().map(|contents| contents.stickies.clone()),
             overfull: if has_time { self.overfull.clone() } else { Vec::new() },

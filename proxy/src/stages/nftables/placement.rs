@@ -9,6 +9,7 @@ use model::{Family, Frontend, List, Relay, Route, ServicePort};
 
 use super::chains::SharedChain;
 use super::contents::Stickies;
+use super::direct::{self, Steering};
 use super::draw::{Draw, FIRST_STEERED_SLOT};
 use super::entry::Shape;
 use super::presence::LISTENER_SLOT;
@@ -80,7 +81,8 @@ impl<'a> Placement<'a> {
             let sources = frontend.allowed_sources.clone().map(SharedChain::Sources);
             choosers.chain(own).chain(sources).chain([SharedChain::Entry(shape)])
         });
-        of_frontends.chain(self.sticky.and(self.port.affinity_seconds).map(SharedChain::Remember))
+        let remember = self.sticky.and(self.port.affinity_seconds).map(SharedChain::Remember);
+        of_frontends.chain(remember).chain(Steering::of(&self.port).map(SharedChain::Direct))
     }
 
     pub fn elements(&self, options: Options, emit: &mut impl FnMut(Element)) {
@@ -101,6 +103,7 @@ impl<'a> Placement<'a> {
         if let (Some(sticky), Some(seconds)) = (&self.sticky, self.port.affinity_seconds) {
             self.sticky_elements(sticky, seconds, emit);
         }
+        direct::elements(&self.port, emit);
     }
 
     fn shape(&self, frontend: &Frontend) -> Shape {
@@ -116,6 +119,7 @@ impl<'a> Placement<'a> {
             draws: List::ALL.map(|list| if is_used(&list) { Draw::of(pool, list) } else { Draw::Random(0) }),
             steered: List::ALL.map(|list| Some(Draw::Steered(steered(Some(list).filter(is_used)?)? as u32))),
             sticky_chains: List::ALL.map(|list| self.sticky_chain(frontend, list).map(|chain| chain.id())),
+            direct: self.port.direct_at(frontend).and_then(|it| Some((Steering::of(&self.port)?, it.is_draining))),
         }
     }
 

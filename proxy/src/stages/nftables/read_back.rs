@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -11,6 +12,7 @@ use reports::table::{counted, some_of};
 use super::chains::{self, KNOWN_LAYOUTS};
 use super::contents::{Contents, Stickies};
 use super::crawl::Crawl;
+use super::direct::DirectSet;
 use super::kernel::Outline;
 use super::set_types::Declaration;
 use super::sets::{Element, Packed, Set};
@@ -22,6 +24,7 @@ pub struct Snapshot {
     pub options: Options,
     pub host: Arc<Host>,
     pub relay: Relay,
+    pub nodes: Arc<Vec<IpAddr>>,
     pub ports: Vec<Arc<ServicePort>>,
     /// `None` at a start, when they are what an earlier run has left in the kernel.
     pub stickies: Option<Stickies>,
@@ -103,7 +106,8 @@ impl Snapshot {
             Some(stickies) => stickies.get(&port.id).map(Arc::as_ref),
             None => left.of(port),
         };
-        let contents = Contents::new(self.options, self.host.clone(), self.relay.clone(), &self.ports, before);
+        let contents =
+            Contents::new(self.options, self.host.clone(), self.relay.clone(), self.nodes.clone(), &self.ports, before);
         let table = match outline {
             Some(outline) if is_usable => Found::Usable(self.differences(kernel, &contents, outline)?.into()),
             Some(_) => Found::Unusable,
@@ -117,9 +121,9 @@ impl Snapshot {
         let family = self.host.family;
         let fits = |set: Set| match outline.sets.get(&set.name()) {
             Some(found) => found.works_like(Declaration::of(set, family, self.options.counts)),
-            None => matches!(set, Set::AllowedSources | Set::Budgets(..)),
+            None => matches!(set, Set::AllowedSources | Set::Budgets(..) | Set::Direct(_)),
         };
-        let sets = || self.options.sets().chain(Set::budgets());
+        let sets = || self.options.sets().chain(Set::budgets()).chain(DirectSet::all());
         let known = Vec::from_iter(sets().map(Set::name).chain(sources::former_sets()));
         // A hook cannot be changed in place.
         let fixed = chains::fixed(&self.host, self.options);

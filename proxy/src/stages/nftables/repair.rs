@@ -8,6 +8,7 @@ use model::{Change, PortId, ServicePort, Table};
 
 use super::batch::{Batch, Part};
 use super::contents::Contents;
+use super::direct::DirectSet;
 use super::edits::{Edits, Journal};
 use super::read_back::{Differences, Found};
 use super::sets::{Element, Set};
@@ -72,10 +73,9 @@ impl Nftables {
         }
         let is_missing = |set: &Set| !outline.sets.contains_key(&set.name()) && !kernel.has_set(family, &set.name());
         contents.sets().filter(is_missing).for_each(|set| edits.add_set(set));
-        sources::former_sets()
-            .iter()
-            .filter(|name| outline.sets.contains_key(*name))
-            .for_each(|it| edits.delete_set(it));
+        let switched_off = DirectSet::all().filter(|_| self.options.direct.is_none()).map(Set::name);
+        let unused = sources::former_sets().into_iter().chain(switched_off);
+        unused.filter(|name| outline.sets.contains_key(name)).for_each(|name| edits.delete_set(&name));
         let ranges = HashSet::<_>::from_iter(found.missing.iter().filter(|it| it.set == Set::AllowedSources));
         for element in found.unwanted.iter().map(|(set, key)| Element::member(*set, *key)) {
             if ranges.contains(&element) { edits.make_room_for(&element) } else { edits.delete(&element) }

@@ -52,9 +52,10 @@ pub fn len_of(fields: &[Field], family: Family) -> u32 {
 /// protocol or a mark, which a later `nft` overrules with the user data.
 fn type_of(fields: &[Field], family: Family) -> u32 {
     let number = |field: &Field| match field {
-        Field::Protocol | Field::Raw { len: 1, .. } => 12,
+        Field::Protocol | Field::Raw { len: 1, .. } | Field::Transport { len: 1, .. } => 12,
+        Field::Port | Field::SourcePort | Field::Transport { len: 2, .. } => 13,
+        Field::Transport { len: 16, .. } => 8,
         _ if field.is_untyped() => 19,
-        Field::Port => 13,
         _ => family.pick(7, 8),
     };
     fields.iter().fold(0, |packed, field| packed << 6 | number(field))
@@ -92,8 +93,10 @@ fn typeof_expression(fields: &[Field], family: Family) -> Vec<u8> {
     let (kind, body): (u32, Vec<u8>) = match fields {
         [Field::Protocol] => (META, numbers(&[libc::NFT_META_L4PROTO as u32])),
         [Field::Port] => (PAYLOAD, numbers(&[11, 2])),
+        [Field::SourcePort] => (PAYLOAD, numbers(&[11, 1])),
+        [Field::Transport { offset, len }] => (PAYLOAD, numbers(&[0, 0, 3, offset * 8, len * 8])),
         [Field::Slot(slots)] => (NUMGEN, numbers(&[libc::NFT_NG_RANDOM as u32, *slots, 0])),
-        [Field::SourceHash(_)] => return typeof_expression(&[Field::Slot(2)], family),
+        [Field::SourceHash(_) | Field::SenderHash] => return typeof_expression(&[Field::Slot(2)], family),
         [Field::Raw { offset, len }] => (PAYLOAD, numbers(&[0, 0, 2, offset * 8, len * 8])),
         [Field::Source | Field::OriginalSource] => (PAYLOAD, numbers(&family.pick([12, 11], [13, 8]))),
         [_] => (PAYLOAD, numbers(&family.pick([12, 12], [13, 9]))),

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use model::{Family, FrontendKey, List, Protocol};
 
+use super::direct::DirectSet;
 use super::syntax::{Field, Verdict, address_offsets};
 
 /// How many clients' affinities a family remembers. Further clients are served without affinity.
@@ -77,6 +78,8 @@ pub enum Set {
     /// Frontends whose next so many connections go by their steered rows. It needs the module `nft_limit`, so it is
     /// declared only once a Service needs it.
     Budgets(KeyForm, List),
+
+    Direct(DirectSet),
 }
 
 /// What a set maps its keys to.
@@ -125,6 +128,7 @@ impl Set {
             Self::StickyBackends => "sticky-backends".into(),
             Self::StickyIdentities => "sticky-identities".into(),
             Self::Clients => "clients".into(),
+            Self::Direct(set) => set.name(),
         }
     }
 
@@ -151,6 +155,7 @@ impl Set {
                 vec![SourceHash(1), SourceHash(2), Raw { offset: source + 12, len: 4 }],
             ),
             Self::Clients => family.pick(vec![OriginalSource, Slot(2)], vec![SourceHash(1), SourceHash(2), Slot(2)]),
+            Self::Direct(set) => set.key(family),
             Self::StickyTokens(_) => vec![Source, Destination],
             Self::StickySlots(_) => vec![Source, Slot(2)],
             Self::StickyIdentities => vec![Destination, Destination, Port],
@@ -162,6 +167,7 @@ impl Set {
             Self::Frontends(_) | Self::StickyTimeouts => Values::Verdict,
             Self::Backends(..) | Self::StickyBackends => Values::Fields(&[Field::Destination, Field::Port]),
             Self::Affinity | Self::StickyPorts(_) | Self::StickySlots(_) => Values::Fields(&[Field::Destination]),
+            Self::Direct(set) => set.values(),
             _ => Values::None,
         }
     }
@@ -173,7 +179,7 @@ impl Set {
 
     /// Whether packets fill it, and not Fairlead.
     pub fn is_dynamic(self) -> bool {
-        matches!(self, Self::Affinity | Self::Clients)
+        matches!(self, Self::Affinity | Self::Clients | Self::Direct(DirectSet::Answers | DirectSet::Lease))
     }
 }
 

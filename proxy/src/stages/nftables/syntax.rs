@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use model::{Family, Hashing, Protocol};
 
-use super::sets::Set;
+use super::sets::{Packed, Set};
+use crate::node::tunnel::Device;
 
 /// A value that a rule loads from the packet or its flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +38,22 @@ pub enum Field {
     HashedSlot(Hashing, u32),
     /// One of so many steered rows, at random.
     SteeredSlot(u32),
+    /// This many bytes, at this offset of the transport header.
+    Transport {
+        offset: u32,
+        len: u32,
+    },
+    /// The TTL, or the hop limit.
+    Hops,
+    /// IPv4's flags and fragment offset.
+    FragmentBits,
+    /// A 32-bit hash of the packet's own source.
+    SenderHash,
+    /// Direct return's row for the packet's client, or for the client of the reply that an ICMP error quotes.
+    Row {
+        with_port: bool,
+        is_quoted: bool,
+    },
 }
 
 impl Field {
@@ -47,14 +64,16 @@ impl Field {
             | Self::Destination
             | Self::OriginalSource
             | Self::OriginalDestination => family.pick(4, 16),
-            Self::Protocol => 1,
-            Self::Raw { len, .. } => len,
-            Self::Port | Self::SourcePort => 2,
+            Self::Protocol | Self::Hops => 1,
+            Self::Raw { len, .. } | Self::Transport { len, .. } => len,
+            Self::Port | Self::SourcePort | Self::FragmentBits => 2,
             Self::Slot(_)
             | Self::Constant(_)
             | Self::SourceHash(_)
             | Self::TaggedSlot
             | Self::HashedSlot(..)
+            | Self::SenderHash
+            | Self::Row { .. }
             | Self::SteeredSlot(_) => 4,
         }
     }
@@ -62,6 +81,29 @@ impl Field {
     /// What is hashed. Affinity writes over the packet's own source.
     pub fn of_client(hashing: Hashing) -> &'static [Self] {
         if hashing.with_port { &[Self::OriginalSource, Self::SourcePort] } else { &[Self::OriginalSource] }
+    }
+
+    /// What is hashed for a [`Self::Row`].
+    pub fn of_row(with_port: bool, is_quoted: bool, family: Family) -> Vec<Self> {
+        let client = match is_quoted {
+            true => [Self::Destination, Self::Port].map(|it| it.quoted(family)),
+            false => [Self::Source, Self::SourcePort],
+        };
+        client[..1 + usize::from(with_port)].into()
+    }
+
+    /// An address, the protocol or a port of the packet that an ICMP error quotes, if that has no options.
+    pub fn quoted(self, family: Family) -> Self {
+        const ICMP_HEADER: u32 = 8;
+        let ((source, destination), ports) = (address_offsets(family), family.pick(20, 40));
+        let offset = match self {
+            Self::Source => source,
+            Self::Destination => destination,
+            Self::Protocol => family.pick(9, 6),
+            Self::SourcePort => ports,
+            _ => ports + 2,
+        };
+        Self::Transport { offset: ICMP_HEADER + offset, len: self.len(family) }
     }
 
     pub fn byte(offset: u32) -> Self {
@@ -79,6 +121,9 @@ impl Field {
                 | Self::TaggedSlot
                 | Self::HashedSlot(..)
                 | Self::SteeredSlot(_)
+                | Self::Transport { .. }
+                | Self::SenderHash
+                | Self::Row { .. }
         )
     }
 
@@ -105,6 +150,20 @@ pub enum Verdict {
     Goto(String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Relation {
+    Equal,
+    Unequal,
+    Above,
+    Below,
+}
+
+/// Whether it is TCP, and its flags under `mask` stand so to `value`.
+pub fn tcp_flags(mask: u32, relation: Relation, value: u32) -> [Statement; 2] {
+    let flags = Field::Transport { offset: 13, len: 1 };
+    [Statement::ProtocolIs(Protocol::Tcp), Statement::Compare(flags, Some(mask), relation, value)]
+}
+
 /// A lookup of concatenated fields. A miss ends the rule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Lookup(pub Vec<Field>, pub Set);
@@ -118,6 +177,18 @@ pub enum Statement {
     IsLocal(Field, bool),
     Interface(String),
     InterfacePrefix(String),
+    NotInterfacePrefix(String),
+    IsIcmp,
+    /// A field of at most four bytes, perhaps under a mask, with a number.
+    Compare(Field, Option<u32>, Relation, u32),
+    /// Whether its frame is for another address than the device's own, as a broadcast is.
+    IsForOtherHost,
+    /// Whether the routing table calls the destination anything but unicast, such as local.
+    IsNotUnicast,
+    /// Whether the route to the source leaves by the interface that the packet came in by.
+    HasWayBack,
+    /// Whether conntrack can make nothing of it.
+    IsInvalid(bool),
     HasMark(u32),
     /// Whether the mark is this, and has no other bit.
     MarkIs(u32),
@@ -149,6 +220,14 @@ pub enum Statement {
     /// Adds an element with this timeout, and in a map this value, or refreshes the timeout of the one that is there.
     Update(Lookup, Option<Field>, u32),
     Delete(Lookup, Field),
+    Write(Field, Packed),
+    NoTrack,
+    /// Lowers TCP's maximum segment size to this.
+    LimitSegments(u16),
+    /// Sends an untracked copy to the next hop that a map gives.
+    SendCopy(Lookup, Device),
+    /// Sends one to the packet's destination.
+    RouteCopy,
 
     Dispatch(Lookup),
     /// DNAT to the address and port that a map gives.

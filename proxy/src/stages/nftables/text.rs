@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::IpAddr;
 
-use model::{Family, Protocol, Table};
+use model::{Direct, Family, Protocol, Table};
 
 use super::contents::Contents;
 use super::draw::FIRST_STEERED_SLOT;
 use super::sets::{AFFINITY_CAPACITY, Element, Packed, Set, Value, Values};
-use super::syntax::{Chain, Field, Lookup, Statement, Verdict, netmask};
+use super::syntax::{Chain, Field, Lookup, Relation, Statement, Verdict, netmask};
 use super::{KUBE_PROXY, Options, TABLE, gate, presence, tags};
 
 pub fn render(table: &Table, options: Options) -> String {
@@ -17,7 +17,8 @@ pub fn render(table: &Table, options: Options) -> String {
     // The same manifests give the same text, affinity's numbers included.
     ports.sort_by(|left, right| left.id.cmp(&right.id));
     fastrand::seed(0);
-    let contents = Contents::new(options, table.host.clone(), table.relay.clone(), &ports, |_| None);
+    let contents =
+        Contents::new(options, table.host.clone(), table.relay.clone(), table.nodes.clone(), &ports, |_| None);
     let mut elements = BTreeMap::<Set, Vec<Element>>::new();
     contents.each_element(ports.iter(), |element| elements.entry(element.set).or_default().push(element));
     let sets = contents.sets().map(|set| printer.set(set, elements.remove(&set).unwrap_or_default(), options));
@@ -39,7 +40,7 @@ impl Printer {
         let key = set.key(self.0);
         let is_untyped = key.iter().any(|field| field.is_untyped());
         let describe = |field: &Field| match field {
-            Field::SourceHash(_) => self.field(Field::Slot(2)),
+            Field::SourceHash(_) | Field::SenderHash => self.field(Field::Slot(2)),
             Field::OriginalSource if is_untyped => self.field(Field::Source),
             _ if is_untyped => self.field(*field),
             Field::Protocol => "inet_proto".into(),
@@ -54,7 +55,7 @@ impl Printer {
         let (keyword, key) = (if is_untyped { "typeof" } else { "type" }, concatenate(key.iter().map(describe)));
         let mut text = format!("\t{kind} {} {{\n\t\t{keyword} {key}{values}\n", set.name());
         match set {
-            Set::Affinity => _ = writeln!(text, "\t\tsize {AFFINITY_CAPACITY}\n\t\tflags dynamic,timeout"),
+            _ if set.is_dynamic() => _ = writeln!(text, "\t\tsize {AFFINITY_CAPACITY}\n\t\tflags dynamic,timeout"),
             Set::Budgets(..) => text += "\t\tlimit rate 1/hour burst 1 packets\n",
             _ if set.counts() && options.counts => text += "\t\tcounter\n",
             _ => {}
@@ -85,9 +86,14 @@ impl Printer {
             let bytes = rest.split_off(..field.padded_len(self.0) as usize)?;
             Some(match field {
                 Field::Protocol => Protocol::from_number(bytes[0])?.to_string(),
-                Field::Port => u16::from_be_bytes(*bytes.first_chunk()?).to_string(),
+                Field::Port | Field::SourcePort | Field::FragmentBits => {
+                    u16::from_be_bytes(*bytes.first_chunk()?).to_string()
+                }
                 Field::Slot(_) => u32::from_ne_bytes(*bytes.first_chunk()?).to_string(),
-                Field::Raw { .. } => bytes[0].to_string(),
+                Field::Raw { .. } | Field::Hops => bytes[0].to_string(),
+                Field::Transport { len, .. } => {
+                    format!("{:#x}", bytes[..*len as usize].iter().fold(0, |all, it| all << 8 | u128::from(*it)))
+                }
                 _ if self.0 == Family::V4 => IpAddr::from(*bytes.first_chunk::<4>()?).to_string(),
                 _ => IpAddr::from(*bytes.first_chunk::<16>()?).to_string(),
             })
@@ -121,6 +127,29 @@ impl Printer {
             }
             Statement::Interface(name) => format!("iifname \"{name}\""),
             Statement::InterfacePrefix(prefix) => format!("iifname \"{prefix}*\""),
+            Statement::NotInterfacePrefix(prefix) => format!("iifname != \"{prefix}*\""),
+            Statement::IsIcmp => format!("meta l4proto {}", self.0.pick("icmp", "ipv6-icmp")),
+            Statement::Compare(it, mask, relation, value) => {
+                let mask = mask.map(|mask| format!(" & {mask:#x}")).unwrap_or_default();
+                let operator = match relation {
+                    Relation::Equal => "==",
+                    Relation::Unequal => "!=",
+                    Relation::Above => ">",
+                    Relation::Below => "<",
+                };
+                format!("{}{mask} {operator} {value}", field(it))
+            }
+            Statement::IsForOtherHost => "meta pkttype != host".into(),
+            Statement::IsNotUnicast => "fib daddr type != unicast".into(),
+            Statement::HasWayBack => "fib saddr . iif oif != 0".into(),
+            Statement::IsInvalid(is) => format!("ct state & invalid {} 0", if *is { "!=" } else { "==" }),
+            Statement::Write(it, value) => format!("{} set {}", field(it), concatenate(self.values(&[*it], value))),
+            Statement::NoTrack => "notrack".into(),
+            Statement::LimitSegments(size) => format!("tcp option maxseg size set {size}"),
+            Statement::SendCopy(lookup, device) => {
+                format!("dup to {} device {}", through("map ", lookup), field(&Field::Constant(device.index())))
+            }
+            Statement::RouteCopy => format!("dup to {ip} daddr"),
             Statement::HasMark(mark) => format!("meta mark & {mark:#x} != 0"),
             Statement::MarkIs(mark) => format!("meta mark {mark:#x}"),
             Statement::PriorityIs(mask, value) => format!("meta priority & {} == {}", class(*mask), class(*value)),
@@ -172,6 +201,15 @@ impl Printer {
                 let offset =
                     if hashing.is_sparse { format!(" offset {}", hashing.first_slot()) } else { String::new() };
                 format!("jhash {client} mod {} seed {seed:#x}{offset}", hashing.rows)
+            }
+            Field::Transport { offset, len } => format!("@th,{},{}", offset * 8, len * 8),
+            Field::Hops => self.0.pick("ip ttl", "ip6 hoplimit").into(),
+            Field::FragmentBits => "ip frag-off".into(),
+            Field::SenderHash => format!("jhash {ip} saddr mod {} seed {:#x}", u32::MAX, Direct::SEED),
+            Field::Row { with_port, is_quoted } => {
+                let client =
+                    concatenate(Field::of_row(with_port, is_quoted, self.0).into_iter().map(|it| self.field(it)));
+                format!("jhash {client} mod {} seed {:#x}", Direct::ROWS, Direct::SEED)
             }
             Field::SteeredSlot(rows) => format!("numgen random mod {rows} offset {FIRST_STEERED_SLOT}"),
             Field::Slot(slots) => format!("numgen random mod {slots}"),

@@ -13,7 +13,7 @@ use super::{Error, Kernel};
 use crate::inbox::Sink;
 use crate::stages::{self, Stage};
 
-const TABLE: &str = "fairlead-trial";
+pub(super) const TRIAL_TABLE: &str = "fairlead-trial";
 
 /// It goes with [`Kernel::forbids_writing_packets`].
 pub const WITH_STICKY_CHAINS: Lack = Lack {
@@ -74,7 +74,7 @@ impl Stage for ModuleCheck {
 impl Kernel {
     /// Tries such a rule, in a table that the same transaction deletes.
     pub fn forbids_writing_packets(&mut self) -> bool {
-        let mut batch = Batch::new(Family::V4, TABLE);
+        let mut batch = Batch::new(Family::V4, TRIAL_TABLE);
         batch.add_table();
         batch.add_chain(&Chain::plain("trial", vec![vec![Statement::Copy(Field::Source, Field::Source)]]));
         batch.delete_table_at_the_end();
@@ -82,7 +82,7 @@ impl Kernel {
     }
 
     fn missing_modules(&mut self) -> Result<Vec<Lack>, Error> {
-        let mut batch = Batch::new(Family::V4, TABLE);
+        let mut batch = Batch::new(Family::V4, TRIAL_TABLE);
         batch.add_table();
         batch.add_set(Set::Budgets(KeyForm::NodePort, List::Cluster));
         batch.add_set(Set::ClusterIps);

@@ -1,0 +1,105 @@
+//! From a peer's answers, for one Service port, to what the model is told. It counts probes and not time, so an agent
+//! that has been held up does not take its peers for lost.
+
+use std::time::{Duration, Instant};
+
+use model::Reach;
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LAST_RETRY: Duration = Duration::from_millis(500);
+/// About 3 s.
+const MISSES_UNTIL_LOST: u32 = 9;
+/// And 15 s more.
+const MISSES_UNTIL_SILENT: u32 = MISSES_UNTIL_LOST + 30;
+const PROBES_TO_FORGET_AN_ANSWER: u32 = 4;
+
+#[derive(Debug)]
+pub struct Prober {
+    pub reach: Reach,
+    pub due_at: Instant,
+    /// It is kept until it is answered, so that a slow answer counts.
+    pub number: u32,
+    misses: u32,
+    /// How many more probes an answer from the node's own address counts for.
+    is_heard_for: u32,
+}
+
+impl Prober {
+    pub fn new(reach: Reach, now: Instant) -> Self {
+        Self { reach, due_at: now, number: fastrand::u32(..), misses: 0, is_heard_for: 0 }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.misses > 0
+    }
+
+    /// An answer has come from the Service's address.
+    pub fn answered(&mut self, next: Instant) {
+        *self = Self::new(Reach::Direct, next);
+    }
+
+    /// One has come from the node's own.
+    pub fn heard(&mut self) {
+        self.is_heard_for = PROBES_TO_FORGET_AN_ANSWER;
+    }
+
+    /// A probe is sent, as none since the last answer has come back.
+    pub fn probing(&mut self, now: Instant, period: Duration) {
+        let failed = if self.is_heard_for > 0 { Reach::RepliesDropped } else { Reach::Silent };
+        self.reach = match self.reach {
+            Reach::Direct if self.misses >= MISSES_UNTIL_LOST => Reach::Lost,
+            Reach::Unknown | Reach::Silent | Reach::RepliesDropped if self.misses >= MISSES_UNTIL_LOST => failed,
+            Reach::Lost if self.misses >= MISSES_UNTIL_SILENT => failed,
+            same => same,
+        };
+        let is_settled = matches!(self.reach, Reach::Silent | Reach::RepliesDropped);
+        self.due_at = now + if is_settled { period } else { (FIRST_RETRY * (1 << self.misses.min(8))).min(LAST_RETRY) };
+        (self.misses, self.is_heard_for) = (self.misses.saturating_add(1), self.is_heard_for.saturating_sub(1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PERIOD: Duration = Duration::from_secs(1);
+
+    /// Probes in vain until the verdict changes, and returns it with the whole seconds that this took.
+    fn next_verdict(prober: &mut Prober, is_heard: bool) -> (Reach, u64) {
+        let (start, before) = (prober.due_at, prober.reach);
+        for _ in 0..100 {
+            let now = prober.due_at;
+            prober.probing(now, PERIOD);
+            if prober.reach != before {
+                return (prober.reach, (now - start).as_secs_f64().round() as u64);
+            }
+            if is_heard {
+                prober.heard();
+            }
+        }
+        panic!("it stays {before:?}");
+    }
+
+    #[test]
+    fn a_peer_that_falls_silent_is_lost_for_a_while_first() {
+        let mut prober = Prober::new(Reach::Direct, Instant::now());
+        assert_eq!(next_verdict(&mut prober, false), (Reach::Lost, 3));
+        assert_eq!(next_verdict(&mut prober, false), (Reach::Silent, 15));
+        prober.answered(prober.due_at);
+        assert_eq!(next_verdict(&mut prober, false), (Reach::Lost, 3));
+    }
+
+    #[test]
+    fn a_peer_that_answers_only_from_its_own_address_has_its_replies_dropped() {
+        let mut prober = Prober::new(Reach::Unknown, Instant::now());
+        assert_eq!(next_verdict(&mut prober, true), (Reach::RepliesDropped, 3));
+        assert_eq!(next_verdict(&mut prober, false).0, Reach::Silent);
+    }
+
+    #[test]
+    fn a_long_pause_of_the_agent_loses_no_peer() {
+        let mut prober = Prober::new(Reach::Direct, Instant::now());
+        (0..3).for_each(|_| prober.probing(prober.due_at + Duration::from_secs(60), PERIOD));
+        assert_eq!(prober.reach, Reach::Direct);
+    }
+}

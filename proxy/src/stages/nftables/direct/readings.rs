@@ -1,0 +1,67 @@
+//! What direct return asks of nftables: whether it takes the rules, what an earlier run left, and which probes are back.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+
+use model::{Direct, Family, Host, Peer, Protocol, Tunnel, jhash_below};
+
+use super::super::batch::Batch;
+use super::super::sets::{KeyForm, Packed, Set};
+use super::super::syntax::Chain;
+use super::super::trials::TRIAL_TABLE;
+use super::super::{Error, Kernel};
+use super::{DirectSet, Steering, hooked_chains};
+
+/// A probe that has come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Answer(Packed);
+
+impl Answer {
+    pub fn new(number: u32, source: IpAddr) -> Self {
+        let source = Packed::default().address(source);
+        let words = Vec::from_iter(source.as_bytes().as_chunks().0.iter().copied().map(u32::from_le_bytes));
+        let hash = jhash_below(&words, Direct::SEED, u32::MAX);
+        Self(Packed::default().bytes(&number.to_be_bytes()).slot(hash as usize))
+    }
+
+    pub fn number(&self) -> u32 {
+        self.0.as_bytes().first_chunk().copied().map_or(0, u32::from_be_bytes)
+    }
+}
+
+impl Kernel {
+    pub fn answers(&mut self, family: Family) -> Result<HashSet<Answer>, Error> {
+        let mut answers = HashSet::new();
+        self.dump_set(family, Set::Direct(DirectSet::Answers), |it, _| _ = answers.insert(Answer(it.key)))?;
+        Ok(answers)
+    }
+
+    /// None, if the table is not there or has no direct return.
+    pub fn direct_frontends(&mut self, family: Family) -> Vec<(SocketAddr, Protocol)> {
+        let mut keys = Vec::new();
+        let set = Set::Direct(DirectSet::Frontends);
+        _ = self.dump_set(family, set, |it, _| keys.extend(it.key.read(family).frontend(KeyForm::Address)));
+        keys.into_iter().filter_map(|key| Some((SocketAddr::new(key.address?, key.port), key.protocol))).collect()
+    }
+
+    /// Tries the rules, and returns the cause and the cure if the kernel refuses them.
+    pub fn why_no_direct_return(&mut self, host: &Host) -> Result<Option<String>, Error> {
+        let address = host.family.localhost();
+        let tunnel = Some(Tunnel { port: 1, own: Peer { address, key: Default::default() }, address, mtu: 1500 });
+        let mut batch = Batch::new(host.family, TRIAL_TABLE);
+        batch.add_table();
+        DirectSet::all().for_each(|set| batch.add_set(set));
+        let chains = hooked_chains(&Host { tunnel, ..host.clone() }, Default::default()).into_iter();
+        chains.chain(Steering::sample().chains()).for_each(|it| batch.add_chain(&Chain { hook: None, ..it }));
+        Ok(self.try_out(batch)?.into_iter().next().map(|(part, error)| match error.kind() {
+            ErrorKind::PermissionDenied if crate::node::in_user_namespace() => {
+                "the kernel forbids its rules in a user namespace".into()
+            }
+            _ => {
+                let dup = host.family.pick("nft_dup_ipv4", "nft_dup_ipv6");
+                format!("the kernel refuses its {part} ({error}); load {dup} and nft_hash, and restart the agent")
+            }
+        }))
+    }
+}
