@@ -56,6 +56,7 @@ pub(crate) mod cta {
 pub(crate) const STATUS_SEEN_REPLY: u32 = 1 << 1;
 /// From SYN_RECV to CLOSE_WAIT, in which one side may still send.
 const TCP_OPEN: std::ops::RangeInclusive<u8> = 2..=5;
+const TCP_SYN_RECV: u8 = 2;
 const SCTP_ESTABLISHED: u8 = 4;
 
 /// A tracked flow of a protocol that has ports.
@@ -116,10 +117,18 @@ impl<'a> Flow<'a> {
 
     /// Whether it has been answered, and has not been closed or reset since.
     pub fn is_open(&self) -> bool {
-        let state = |protocol, state| Some(self.entry.get(cta::PROTOINFO)?.get(protocol)?.get(state)?.array::<1>()?[0]);
         self.answered
-            && state(cta::PROTOINFO_TCP, cta::TCP_STATE).is_none_or(|it| TCP_OPEN.contains(&it))
-            && state(cta::PROTOINFO_SCTP, cta::SCTP_STATE).is_none_or(|it| it == SCTP_ESTABLISHED)
+            && self.state(cta::PROTOINFO_TCP, cta::TCP_STATE).is_none_or(|it| TCP_OPEN.contains(&it))
+            && self.state(cta::PROTOINFO_SCTP, cta::SCTP_STATE).is_none_or(|it| it == SCTP_ESTABLISHED)
+    }
+
+    /// Whether the server has answered a TCP connect, and the client has not yet acknowledged that.
+    pub fn awaits_last_ack(&self) -> bool {
+        self.state(cta::PROTOINFO_TCP, cta::TCP_STATE) == Some(TCP_SYN_RECV)
+    }
+
+    fn state(&self, protocol: u16, state: u16) -> Option<u8> {
+        Some(self.entry.get(cta::PROTOINFO)?.get(protocol)?.get(state)?.array::<1>()?[0])
     }
 
     /// From the client and to it, if `nf_conntrack_acct` was on when the flow began.

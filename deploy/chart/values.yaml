@@ -25,6 +25,12 @@ configOverride: {}
 # What a Service gets if it lacks the annotation fairlead/KEY. For example: {algorithm: hash, slow-start: 30s}
 serviceDefaults: {}
 
+# Lets Services ask for fairlead/forwarding: direct, in the nftables and ebpf modes. Read docs/direct-return.md first.
+directReturn:
+  enabled: false
+  # The UDP port of the tunnel between the nodes.
+  port: 6403
+
 # Runs only on the nodes that have this label.
 canary:
   enabled: false

@@ -42,12 +42,21 @@ pub struct Scenario {
     pub wiring: Wiring,
     needs_its_wiring: bool,
     is_slow: bool,
+    is_on_each_wiring: bool,
     exceptions: Vec<(Applies, &'static str)>,
 }
 
 impl Scenario {
     pub fn new(name: String, run: fn(&Lab<'_>)) -> Self {
-        Self { name, run, wiring: Wiring::Bridge, needs_its_wiring: false, is_slow: false, exceptions: Vec::new() }
+        Self {
+            name,
+            run,
+            wiring: Wiring::Bridge,
+            needs_its_wiring: false,
+            is_slow: false,
+            is_on_each_wiring: false,
+            exceptions: Vec::new(),
+        }
     }
 
     pub fn exception(&self, subject: Subject) -> Option<&'static str> {
@@ -74,6 +83,22 @@ impl Scenario {
     pub fn wired(mut self, wiring: Wiring) -> Self {
         self.name += &format!("::{wiring:?}").to_lowercase();
         Self { wiring, needs_its_wiring: true, ..self }
+    }
+
+    /// With [`Self::on_each_wiring`], it runs on all three.
+    pub fn everywhere(self) -> Self {
+        Self { is_on_each_wiring: true, ..self }
+    }
+
+    /// The other wirings bear on the backend's node, where only the rules act.
+    pub fn on_each_wiring(self) -> Vec<Self> {
+        if !self.is_on_each_wiring {
+            return vec![self];
+        }
+        let on = |wiring| {
+            self.clone().wired(wiring).except(|it| it.mode != Mode::Nftables, "the nftables mode has this wiring")
+        };
+        vec![self.clone().wired(Wiring::Bridge), on(Wiring::Routed), on(Wiring::Vxlan)]
     }
 
     /// Depends on the default wiring, so `LAB_WIRING` does not move it.

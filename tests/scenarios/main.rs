@@ -14,6 +14,7 @@ mod configuration;
 mod conntrack;
 mod credentials;
 mod deploy;
+mod direct;
 mod doctor;
 mod edge;
 mod edge_lifecycle;
@@ -76,6 +77,7 @@ fn main() {
         conntrack::all(),
         credentials::all(),
         deploy::all(),
+        direct::all(),
         doctor::all(),
         edge::all(),
         edge_lifecycle::all(),

@@ -7,6 +7,7 @@ pub mod certificates;
 pub mod cluster;
 mod control_plane;
 mod expect;
+mod fleet;
 mod flows;
 mod furnish;
 mod host;
@@ -23,6 +24,7 @@ mod world;
 
 pub use control_plane::{ControlPlane, NAMESPACE};
 pub use expect::Seen;
+pub use fleet::Fleet;
 pub use flows::{PinnedUdp, Stream, Traffic};
 pub use host::{Host, Process};
 pub use isolation::{enter, scratch};

@@ -14,7 +14,7 @@ use crate::{Family, Host};
 pub const CLUSTER_CIDRS: [&str; 2] = ["10.244.0.0/16", "fd00:244::/32"];
 pub const SERVICE_CIDRS: [&str; 2] = ["10.96.0.0/12", "fd00:96::/108"];
 /// External and load balancer addresses. If no node takes a packet for one, the fabric answers as "elsewhere".
-const EXTERNAL_CIDRS: [&str; 2] = ["198.51.100.0/24", "2001:db8:100::/64"];
+pub(crate) const EXTERNAL_CIDRS: [&str; 2] = ["198.51.100.0/24", "2001:db8:100::/64"];
 
 /// How pods are attached to their node, and how nodes carry pod traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ pub(crate) fn fabric() -> Host {
     let mut commands =
         "link set lo up\nlink add fabric address 02:00:00:00:00:01 type bridge mcast_snooping 0\n".to_owned();
     commands += &addresses_on("fabric", &on_fabric(1));
-    commands.extend([1, 2].map(|node| routes(&pod_cidrs(node), &node_addresses(node))));
+    commands.extend([1, 2, 3, 4].map(|node| routes(&pod_cidrs(node), &node_addresses(node))));
     // Replies to the outside client go back the way they came, so that node1 sees both directions.
     commands += &routes(&on_fabric(100), &node_addresses(1));
     fabric.ip(&commands);
@@ -100,6 +100,11 @@ fn plug(fabric: &Host, host: &Host, number: u8) -> String {
     port
 }
 
+/// A namespace takes its time to go, and the next lab has the same addresses.
+pub(crate) fn unplug(fabric: &Host, ports: &[String]) {
+    fabric.ip(&String::from_iter(ports.iter().map(|port| format!("link set {port} nomaster\n"))));
+}
+
 /// Makes the fabric's end of a link act like a wire to XDP at the other: checksums arrive finished, and frames that XDP
 /// sends are received, which a veth does only while it polls.
 pub(crate) fn fit_for_xdp(fabric: &Host, port: &str) {
@@ -119,7 +124,7 @@ pub(crate) fn outside(fabric: &Host) -> (Host, String) {
 
 pub(crate) fn node(fabric: &Host, name: &'static str, number: u8, wiring: Wiring) -> (Host, String) {
     let node = Host::start(name, node_addresses(number), Some(name), None);
-    let (port, peer) = (plug(fabric, &node, number), 3 - number);
+    let (port, peer) = (plug(fabric, &node, number), first_peer(number));
     node.sysctl("ipv4/ip_forward", "1");
     node.sysctl("ipv6/conf/all/forwarding", "1");
     let mut commands =
@@ -132,13 +137,27 @@ pub(crate) fn node(fabric: &Host, name: &'static str, number: u8, wiring: Wiring
         let ([local, _], [remote, _]) = (node_addresses(number), node_addresses(peer));
         commands += &format!("link add tunnel type vxlan id 1 local {local} remote {remote} dstport 4789 dev eth0\n");
         commands += &addresses_on("tunnel", &in_pod_range(0, number));
-        commands += &routes(&pod_cidrs(peer), &in_pod_range(0, peer));
-    } else {
-        commands += &routes(&pod_cidrs(peer), &node_addresses(peer));
     }
-    node.ip(&commands);
+    node.ip(&(commands + &routes_to_pods(peer, wiring)));
     bridge_netfilter(&node, true);
     (node, port)
+}
+
+/// The node whose pods a node reaches from its start.
+pub(crate) fn first_peer(node: u8) -> u8 {
+    if node == 1 { 2 } else { 1 }
+}
+
+/// Lets it reach one more node's pods.
+pub(crate) fn join(node: &Host, peer: u8, wiring: Wiring) {
+    if wiring == Wiring::Vxlan {
+        node.sh(&format!("bridge fdb append 00:00:00:00:00:00 dev tunnel dst {}", node_addresses(peer)[0]));
+    }
+    node.ip(&routes_to_pods(peer, wiring));
+}
+
+fn routes_to_pods(peer: u8, wiring: Wiring) -> String {
+    routes(&pod_cidrs(peer), &if wiring == Wiring::Vxlan { in_pod_range(0, peer) } else { node_addresses(peer) })
 }
 
 pub(crate) fn pod(node: &Host, node_number: u8, name: &'static str, number: u8, wiring: Wiring) -> Host {

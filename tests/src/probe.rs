@@ -196,6 +196,16 @@ impl Host {
         Outcome::of(exchange())
     }
 
+    /// A new link takes a moment to pass packets, which a scenario must not mistake for a drop.
+    pub(crate) fn waits_for(&self, host: &Host) {
+        for family in Family::ALL {
+            eventually(&format!("{} reaches {} over {family}", self.name, host.name), || {
+                let outcome = self.probe((host.addresses[family], 8080).into(), Protocol::Tcp);
+                require(outcome.backend() == Some(host.name), &outcome)
+            });
+        }
+    }
+
     /// The head and the body of the answer to a GET.
     pub fn http(&self, address: SocketAddr, path: &str) -> Result<(String, String), String> {
         let mut socket = self.client_socket(None, address, Protocol::Tcp);
@@ -222,5 +232,5 @@ impl Host {
 
 /// Steps over the ports on which hosts of the lab listen.
 fn unused(port: u16) -> u16 {
-    [4789, 8080, 8081].iter().position(|taken| *taken == port).map_or(port, |index| 1023 - index as u16)
+    [4789, 6403, 8080, 8081].iter().position(|taken| *taken == port).map_or(port, |index| 1023 - index as u16)
 }

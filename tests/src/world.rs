@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use crate::host::unique_number;
 use crate::{
     CLUSTER_CIDRS, ControlPlane, Endpoint, Family, Hook, Host, NAMESPACE, PerFamily, Protocol, Proxy, Service, Subject,
-    Wiring, backend, eventually, network, require, scratch,
+    Wiring, backend, eventually, network, scratch,
 };
 
 /// Every host serves TCP and UDP on ports 8080 and 8081.
@@ -42,12 +42,9 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     pub fn new(api: &'a ControlPlane, subject: Subject, wiring: Wiring) -> Self {
         let fabric = &api.fabric;
-        let (node1, port1) = network::node(fabric, "node1", 1, wiring);
-        let (node2, port2) = network::node(fabric, "node2", 2, wiring);
+        let (node1, port1) = wired_node(fabric, "node1", subject, wiring);
+        let (node2, port2) = wired_node(fabric, "node2", subject, wiring);
         let (outside, port3) = network::outside(fabric);
-        for port in [&port1, &port2].into_iter().filter(|_| subject.edge == Some(Hook::Xdp)) {
-            network::fit_for_xdp(fabric, port);
-        }
         let lab = Self {
             subject,
             wiring,
@@ -72,23 +69,32 @@ impl<'a> Lab<'a> {
             outside,
         };
         std::fs::create_dir(&lab.folder).expect("a folder for the scenario");
-        for host in lab.hosts() {
-            host.memory.subject.get_or_init(|| subject);
-            for (family, port) in Family::ALL.into_iter().flat_map(|family| backend::PORTS.map(|port| (family, port))) {
-                lab.serve(host, (host.addresses[family], port).into());
-            }
-        }
-        for node in [&lab.node1, &lab.node2] {
-            if subject.is_iptables() {
-                // As the kubelet does, to show which variant the node uses.
-                node.sh(&format!("iptables-{} -t mangle -N KUBE-IPTABLES-HINT", subject.variant().name()));
-            }
-            if api.has_api() {
-                api.apply(&lab.node_object(node));
-            }
-        }
-        lab.wait_for_links();
+        lab.hosts().into_iter().for_each(|host| lab.furnish(host));
+        lab.wait_for_links(&[&lab.hosts()[..], &[lab.elsewhere]].concat());
         lab
+    }
+
+    /// One more node, with the fabric's end of its link.
+    pub(crate) fn node(&self, name: &'static str) -> (Host, String) {
+        wired_node(self.elsewhere, name, self.subject, self.wiring)
+    }
+
+    /// Starts the host's backends, and makes a node known.
+    pub(crate) fn furnish(&self, host: &Host) {
+        host.memory.subject.get_or_init(|| self.subject);
+        for (family, port) in Family::ALL.into_iter().flat_map(|family| backend::PORTS.map(|port| (family, port))) {
+            self.serve(host, (host.addresses[family], port).into());
+        }
+        if host.node != Some(host.name) {
+            return;
+        }
+        if self.subject.is_iptables() {
+            // As the kubelet does, to show which variant the node uses.
+            host.sh(&format!("iptables-{} -t mangle -N KUBE-IPTABLES-HINT", self.subject.variant().name()));
+        }
+        if self.api.has_api() {
+            self.api.apply(&self.node_object(host));
+        }
     }
 
     /// Leaves the objects on the API server for the next lab.
@@ -147,7 +153,7 @@ impl<'a> Lab<'a> {
     }
 
     pub fn node_object(&self, node: &Host) -> Value {
-        let number = if node.name == "node1" { 1 } else { 2 };
+        let number = number_of(node.name);
         let (cidrs, addresses) = (network::pod_cidrs(number), Family::ALL.map(|family| node.addresses[family]));
         json!({
             "apiVersion": "v1", "kind": "Node",
@@ -217,17 +223,21 @@ impl<'a> Lab<'a> {
         })
     }
 
-    /// A new link takes a moment to pass packets, which a scenario must not mistake for a drop.
-    fn wait_for_links(&self) {
-        for host in self.hosts().into_iter().chain([self.elsewhere]) {
-            for family in Family::ALL {
-                eventually(&format!("the client reaches {} over {family}", host.name), || {
-                    let outcome = self.client.probe((host.addresses[family], 8080).into(), Protocol::Tcp);
-                    require(outcome.backend() == Some(host.name), &outcome)
-                });
-            }
-        }
+    pub(crate) fn wait_for_links(&self, hosts: &[&Host]) {
+        hosts.iter().for_each(|host| self.client.waits_for(host));
     }
+}
+
+fn number_of(node: &str) -> u8 {
+    node.trim_start_matches("node").parse().expect("a node's name ends in its number")
+}
+
+fn wired_node(fabric: &Host, name: &'static str, subject: Subject, wiring: Wiring) -> (Host, String) {
+    let (node, port) = network::node(fabric, name, number_of(name), wiring);
+    if subject.edge == Some(Hook::Xdp) {
+        network::fit_for_xdp(fabric, &port);
+    }
+    (node, port)
 }
 
 impl Drop for Lab<'_> {
@@ -235,7 +245,7 @@ impl Drop for Lab<'_> {
         _ = std::fs::remove_dir_all(&self.folder);
         // After a failure the control plane is thrown away.
         if !std::thread::panicking() {
-            self.elsewhere.ip(&self.ports.iter().map(|port| format!("link set {port} nomaster\n")).collect::<String>());
+            network::unplug(self.elsewhere, &self.ports);
             if self.api.has_api() && !self.keeps_objects {
                 self.api.clear();
             }

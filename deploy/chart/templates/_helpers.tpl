@@ -111,6 +111,12 @@ securityContext:
 {{- if .Values.metrics.perService }}
 - --service-metrics
 {{- end }}
+{{- with .Values.directReturn }}
+{{- if .enabled }}
+- --direct-return
+- --direct-return-port={{ int .port }}
+{{- end }}
+{{- end }}
 {{- range $key, $value := .Values.serviceDefaults }}
 - {{ printf "--service-default=%s=%v" $key $value | replace "$" "$$" | quote }}
 {{- end }}

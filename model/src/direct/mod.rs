@@ -62,6 +62,8 @@ pub enum Place {
 pub struct BackendNode {
     pub name: Box<str>,
     pub place: Place,
+    /// Those that get new flows.
+    pub backends: Box<[SocketAddr]>,
 }
 
 /// Where the new flows of a row go.

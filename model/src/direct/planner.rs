@@ -79,8 +79,12 @@ impl<'a> DirectPlanner<'a> {
                 },
             ),
         };
-        let nodes = Box::from_iter(by_node.keys().map(|name| BackendNode { name: name.clone(), place: place(name) }));
         let listed = Box::from_iter(candidates.all().map(|(backend, endpoint)| (backend, endpoint.local)));
+        let nodes = Box::from_iter(by_node.iter().map(|(name, own)| BackendNode {
+            name: name.clone(),
+            place: place(name),
+            backends: own.iter().filter(|it| it.1 > 0).map(|it| listed[it.0].0).collect(),
+        }));
         let endpoints = Vec::from_iter(by_node.into_values());
         let mut direct = Direct {
             with_port: service.affinity_seconds.is_none() && terms.algorithm != Algorithm::SourceHash,
@@ -104,7 +108,7 @@ impl<'a> DirectPlanner<'a> {
         direct.rows = self.rows(&direct, &endpoints, id.protocol);
         let local = local_list(&direct, &weights, candidates).filter(|_| is_served && terms.shares.is_some());
         if is_served {
-            self.note_fallbacks(&direct, &endpoints);
+            self.note_fallbacks(&direct);
         }
         Some(Planned { direct, local })
     }
@@ -194,8 +198,8 @@ impl<'a> DirectPlanner<'a> {
         rows.into()
     }
 
-    fn note_fallbacks(&mut self, direct: &Direct, endpoints: &[Endpoints]) {
-        for (node, _) in direct.nodes.iter().zip(endpoints).filter(|(_, own)| own.iter().any(|it| it.1 > 0)) {
+    fn note_fallbacks(&mut self, direct: &Direct) {
+        for node in direct.nodes.iter().filter(|node| !node.backends.is_empty()) {
             if let Some(cause) = node.place.why_not_direct() {
                 self.passed_over.entry(cause).or_default().insert(node.name.clone());
             }

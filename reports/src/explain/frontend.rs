@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use model::{Class, FrontendKind};
 use serde::{Deserialize, Serialize};
 
+use super::DirectReturn;
 use crate::services::Entry;
 use crate::table;
 
@@ -26,6 +27,8 @@ pub struct Finding {
     #[serde(default)]
     pub balancing: Vec<String>,
     pub ways: Vec<Way>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct_return: Option<DirectReturn>,
     /// In the order in which a connection meets them.
     pub paths: Vec<String>,
     #[serde(default)]
@@ -144,6 +147,7 @@ impl fmt::Display for Finding {
         let balancing = Vec::from_iter(self.algorithm.iter().chain(&self.balancing).map(String::as_str)).join("; ");
         self.algorithm.iter().try_for_each(|_| writeln!(f, "  algorithm: {balancing}"))?;
         self.ways.iter().try_for_each(|way| write!(f, "{way}"))?;
+        self.direct_return.iter().try_for_each(|direct| write!(f, "{direct}"))?;
         writeln!(f, "  path: {}", self.paths.join("\n    then "))?;
         writeln!(f, "  flows in conntrack: {}, of which {} unanswered", flows.count, flows.unanswered)?;
         for Flow { client, backend, answered } in &flows.sample {

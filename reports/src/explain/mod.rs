@@ -1,5 +1,6 @@
 //! `fairlead explain`.
 
+mod direct;
 mod frontend;
 mod probe;
 mod verdict;
@@ -10,6 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::direct::{BackendNode, DirectReturn, NodePath};
 pub use self::frontend::{Action, Excluded, Finding, Flow, Flows, Kernel, Shortcut, Way, Weight};
 pub use self::probe::{Attempt, Outcome, Probe, Role};
 pub use self::verdict::{Cause, Verdict};

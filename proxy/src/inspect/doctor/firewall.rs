@@ -50,14 +50,24 @@ pub fn check(rules: &Rules, traffic: &Traffic, families: &[Journeys], excused: i
 }
 
 fn blocks_of<'a>(rules: &'a Rules, journey: &'a Journey) -> impl Iterator<Item = Block<'a>> {
-    rules.at(journey.packet.family, journey.hook()).filter_map(move |(table, base)| {
-        let walk = Walk::new(table, base, &journey.packet);
+    stops(rules, journey.hook(), &journey.packet).map(|(table, chain, is_sure)| Block {
+        journey,
+        table,
+        chain,
+        is_sure,
+    })
+}
+
+/// The base chains that drop the packet, each with whether that is sure.
+pub fn stops<'a>(rules: &'a Rules, hook: Hook, packet: &'a Packet) -> impl Iterator<Item = (&'a Table, &'a str, bool)> {
+    rules.at(packet.family, hook).filter_map(move |(table, base)| {
+        let walk = Walk::new(table, base, packet);
         let is_sure = walk.must_be(End::Refused);
         // A drop deeper down that depends on what is not known here is a policy engine at work.
         let is_default = walk.is_usually(End::Refused, &base.chain)
             || (table.name == "firewalld"
                 && walk.can_be(End::Refused).is_some_and(|it| walk.is_usually(End::Refused, it)));
-        (is_sure || is_default).then_some(Block { journey, table, chain: &base.chain, is_sure })
+        (is_sure || is_default).then_some((table, &*base.chain, is_sure))
     })
 }
 

@@ -2,6 +2,7 @@
 
 pub mod access;
 mod balancers;
+mod direct;
 mod firewall;
 mod host;
 mod journeys;

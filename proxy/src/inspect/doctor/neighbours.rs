@@ -6,7 +6,7 @@ use model::Family;
 
 use super::journeys::Journeys;
 use super::traffic::Traffic;
-use super::{Finding, balancers, firewall, marks, order};
+use super::{Finding, balancers, direct, firewall, marks, order};
 use crate::config::Variant;
 use crate::config::{Config, Mode};
 use crate::inspect::Request;
@@ -50,6 +50,9 @@ pub async fn check(config: &Config, mode: Mode, is_running: bool) -> Vec<Finding
     findings.extend(is_known.then(|| order::check(&rules, &traffic, &families, mode, &local)));
     findings.push(marks::check(&rules, &traffic, &families, balancers::has_cilium(&rules)));
     findings.push(balancers::check(&rules));
+    if let Some(used) = &traffic.direct_return {
+        findings.extend(direct::check(used, &rules).await);
+    }
     findings
 }
 

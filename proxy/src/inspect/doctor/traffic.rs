@@ -7,6 +7,7 @@ use std::sync::Arc;
 use model::{Class, Family, FrontendKind, Host, Model, PodMatch, Protocol, Route, ServicePort};
 use serde::{Deserialize, Serialize};
 
+use super::direct::DirectUse;
 use crate::config::{Config, Mode, Scope};
 use crate::node;
 use crate::stages::edge;
@@ -23,6 +24,8 @@ pub struct Traffic {
     pub frontends: Vec<Dialled>,
     /// A sample.
     pub connections: Vec<Connection>,
+    #[serde(default)]
+    pub direct_return: Option<DirectUse>,
 }
 
 /// A frontend at one address.
@@ -72,12 +75,16 @@ impl Traffic {
             config.ebpf.scope = Scope::Node;
         }
         let host = |family| view.tables[family].read().host.clone();
-        Self::of(&config, |family| (host(family), view.ports(family)))
+        Self {
+            direct_return: DirectUse::gather(view),
+            ..Self::of(&config, |family| (host(family), view.ports(family)))
+        }
     }
 
     fn of(config: &Config, of_family: impl Fn(Family) -> (Arc<Host>, Vec<Arc<ServicePort>>)) -> Self {
         let masquerade_mark = 1 << config.settings.masquerade_bit;
-        let mut traffic = Self { masquerade_mark, pod_ranges: vec![], frontends: vec![], connections: vec![] };
+        let mut traffic =
+            Self { masquerade_mark, pod_ranges: vec![], frontends: vec![], connections: vec![], direct_return: None };
         for family in Family::ALL {
             let (host, ports) = of_family(family);
             if let Some(PodMatch::Source(range)) = &host.pods {
@@ -113,7 +120,11 @@ fn connections(config: &Config, port: &ServicePort, own_address: Option<IpAddr>)
     for frontend in &port.frontends {
         let is_internal = frontend.kind == FrontendKind::ClusterIp;
         let (origin, class) = if is_internal { (Origin::Pod, Class::Pod) } else { (Origin::Outside, Class::Outside) };
-        let Route::Forward { list, masquerade } = frontend.routes.of(class) else { continue };
+        let route = match port.direct_at(frontend).is_some_and(|it| it.is_stateless()) {
+            true => Route::Forward { list: model::List::Local, masquerade: false },
+            false => frontend.routes.of(class),
+        };
+        let Route::Forward { list, masquerade } = route else { continue };
         let has_shortcut = config.mode == Mode::Ebpf
             && port.affinity_seconds.is_none()
             && port.pool.algorithm() == model::Algorithm::Random;

@@ -5,6 +5,7 @@ pub mod agent;
 mod balancing;
 pub mod client;
 mod dead_ends;
+mod direct;
 mod obstacles;
 mod plan;
 mod witness;

@@ -106,7 +106,10 @@ pub async fn find(explanation: &mut Explanation, settings: &Settings, clients: &
         let named = |class: &Class| finding.ways.iter().any(|way| way.from == [class.name()]);
         let class = Class::ALL.into_iter().find(named).filter(|_| !clients.is_empty()).unwrap_or(usual);
         let Some(way) = finding.way_of(class).filter(|way| way.action == Action::Forward) else { continue };
-        for &backend in spread(&way.backends, MAX_BACKENDS) {
+        let direct = finding.direct_return.as_ref().filter(|_| class == Class::Outside);
+        for &backend in
+            spread(&way.backends, MAX_BACKENDS).filter(|it| !direct.is_some_and(|direct| direct.hands_over(**it)))
+        {
             let client = clients.iter().copied().find(|it| it.is_ipv4() == backend.is_ipv4());
             let (whose, origins) = match client {
                 Some(client) => ("the client", vec![(Some(client.into()), routes[&client].as_ref().ok())]),

@@ -10,7 +10,7 @@ use reports::protocol::Named;
 use reports::services::Entry;
 use reports::target::Target;
 
-use super::balancing;
+use super::{balancing, direct};
 use crate::stages::PortStatus;
 use crate::view::View;
 
@@ -54,6 +54,9 @@ pub(super) fn plan(view: &View, target: &Target, clients: &[Client]) -> (Vec<Mat
                 algorithm: Some(port.pool.algorithm().name().into()),
                 balancing: balancing::remarks(&model, port, client_in(family).map(|it| (it.0, it.2))),
                 ways: ways(&model, &table, port, frontend, dialled, client_in(family)),
+                direct_return: port
+                    .direct_at(frontend)
+                    .map(|it| direct::report(it, client_in(family).map(|it| (it.0, it.2)))),
                 paths: vec![view.surveyor.name()],
                 shortcut,
                 flows: Default::default(),
@@ -199,7 +202,7 @@ fn ways(
             port: Some(at.port()).filter(|it| *it != 0),
             reason: reason.into(),
         };
-        Way {
+        let mut way = Way {
             from: vec![class.name().into()],
             action,
             masquerade,
@@ -208,7 +211,11 @@ fn ways(
             excluded: model.exclusions(port, route).into_iter().map(excluded).collect(),
             weights: route.list().map_or(Vec::new(), |list| balancing::weights(model, port, list)),
             hashed_to: route.list().zip(client).and_then(|(list, it)| balancing::hashed_to(port, list, (it.0, it.2))),
+        };
+        if let Some(it) = port.direct_at(frontend).filter(|_| class == Class::Outside) {
+            direct::overrule(&mut way, it, client.map(|it| (it.0, it.2)));
         }
+        way
     };
     let Some(client) = client else {
         let mut ways =

@@ -117,6 +117,11 @@ fn rule(table: &Table, family: Family, words: &[&str]) -> Option<(Vec<Test>, Act
         module = if *option == "-m" { value } else { module };
         tests.push(test(family, module, option, value, negated).unwrap_or(Test::Unknown));
     }
+    if matches.windows(2).any(|pair| pair == ["-m", "rpfilter"]) {
+        let field = if matches.contains(&"--loose") { Field::WayBack } else { Field::SameWayBack };
+        let (term, negated) = (Term { field, mask: u128::MAX, xor: 0 }, !matches.contains(&"--invert"));
+        tests.push(Test::Within { term, ranges: vec![0..=0], negated });
+    }
     Some((tests, action))
 }
 
@@ -169,8 +174,7 @@ fn test(family: Family, module: &str, option: &str, value: &str, negated: bool) 
         }
         ("addrtype", "--src-type") => address_type(Field::SourceType),
         ("addrtype", "--dst-type") => address_type(Field::DestinationType),
-        ("rpfilter", _) => Some(Test::Always(option != "--invert")),
-        ("comment", _) => Some(Test::Always(true)),
+        ("rpfilter" | "comment", _) => Some(Test::Always(true)),
         _ => None,
     }
 }

@@ -134,6 +134,8 @@ enum Field {
     DestinationType,
     /// Not zero, as a route back to the client exists.
     WayBack,
+    /// The same for a route by the interface that the packet came in by.
+    SameWayBack,
     Other,
 }
 

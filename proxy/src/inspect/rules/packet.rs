@@ -30,6 +30,8 @@ pub struct Packet {
     pub is_from_node: bool,
     pub is_for_node: bool,
     pub is_translated: bool,
+    /// Whether the route to its source leaves by the interface that it came in by.
+    pub has_way_back: bool,
     /// The masquerade bit, and whether it is on. Other bits are the neighbours', and are not followed.
     pub mark: Option<(u32, bool)>,
 }
@@ -47,6 +49,7 @@ impl Packet {
             is_from_node: false,
             is_for_node: false,
             is_translated: false,
+            has_way_back: true,
             mark: None,
         }
     }
@@ -76,6 +79,7 @@ impl Packet {
             Field::SourceType => kind(self.is_from_node),
             Field::DestinationType => kind(self.is_for_node),
             Field::WayBack => from_left(&[1]),
+            Field::SameWayBack => from_left(&[self.has_way_back.into()]),
             Field::Header(_) | Field::Other => return None,
         };
         Some((value, u128::MAX))

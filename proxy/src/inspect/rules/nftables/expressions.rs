@@ -14,6 +14,7 @@ const DATA_VERDICT: u16 = 2;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_SOURCE: u32 = 1;
 const FIB_OF_DESTINATION: u32 = 2;
+const FIB_BY_INTERFACE: u32 = 8;
 /// A larger set is taken as unknown, as every packet would have to be compared with all of it.
 pub const MAX_ELEMENTS: usize = 4096;
 
@@ -199,6 +200,7 @@ fn loaded(name: &str, data: Attributes<'_>) -> Option<(Field, usize)> {
         ("fib", result) => match (result as u32 == FIB_ADDRESS_TYPE, third?) {
             (true, FIB_OF_SOURCE) => (Field::SourceType, 4),
             (true, FIB_OF_DESTINATION) => (Field::DestinationType, 4),
+            (false, flags) if flags & FIB_OF_SOURCE != 0 && flags & FIB_BY_INTERFACE != 0 => (Field::SameWayBack, 4),
             (false, flags) if flags & FIB_OF_SOURCE != 0 => (Field::WayBack, 4),
             _ => (Field::Other, 16),
         },
