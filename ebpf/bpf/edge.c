@@ -3,6 +3,7 @@
 #include <linux/if_packet.h>
 
 #include "edge/admit.h"
+#include "edge/direct.h"
 #include "edge/fragments.h"
 #include "edge/icmp.h"
 #include "edge/track.h"
@@ -59,6 +60,9 @@ int fairlead_edge(struct __sk_buff *skb)
 		return is_icmp_error(&it) ? relay_error(skb, &it) : PASS;
 
 	__u64 now = bpf_ktime_get_coarse_ns();
+	int direct = has_direct_return ? send_direct(skb, &it, now) : PASS;
+	if (direct != PASS)
+		return direct;
 	if (it.piece == LATER_FRAGMENT && !recall_ports(&it, now))
 		return PASS;
 	struct leg *leg = bpf_map_lookup_elem(&flows, &it.tuple);

@@ -10,6 +10,9 @@
 // Where an IPv4 UDP frame has its addresses and ports, in units of two bytes.
 #define ENDS_AT 13
 #define ENDS_LENGTH 6
+// In the same units: the IP id, the low half of the source address, the destination, the ports, and the payload.
+enum { ID = 9, SOURCE_LOW = 14, DESTINATION = 15, SOURCE_PORT = 17, PAYLOAD = 21 };
+#define VXLAN_LENGTH 50
 
 // A frame to send, and how it should come back. The last word of each is the pair's number.
 struct pair {
@@ -43,6 +46,10 @@ const volatile __u32 pair_count = 1;
 const volatile __u32 trigger_port;
 const volatile __u32 feed_device;
 const volatile __u32 link_device;
+// With these, the one pair stands for so many flows, and only where its frame should be going is compared.
+const volatile __u32 flow_count;
+// With this, the VXLAN headers in a second pair go before each frame.
+const volatile __u32 is_tunnelled;
 
 static __always_inline void *element(void *map, __u32 index)
 {
@@ -63,6 +70,30 @@ int multiply(struct __sk_buff *skb)
 	return TC_ACT_STOLEN;
 }
 
+// Each number goes where the frame has zeros, and so does its complement, which keeps both checksums right.
+static __always_inline void make_flow(__u16 *frame, __u32 flow)
+{
+	__u16 address = bpf_htons(1 + flow % 1000), port = bpf_htons(1024 + flow / 1000);
+
+	frame[SOURCE_LOW] = address;
+	frame[SOURCE_PORT] = port;
+	frame[ID] = frame[PAYLOAD] = ~address;
+	frame[PAYLOAD + 1] = ~port;
+}
+
+static __always_inline bool put_in_tunnel(struct xdp_md *context)
+{
+	struct pair *wrapper = element(&pairs, 1);
+
+	if (!wrapper || bpf_xdp_adjust_head(context, -VXLAN_LENGTH))
+		return false;
+	__u16 *frame = (void *)(long)context->data;
+	if ((void *)frame + VXLAN_LENGTH > (void *)(long)context->data_end)
+		return false;
+	__builtin_memcpy(frame, wrapper->sent, VXLAN_LENGTH);
+	return true;
+}
+
 // Sends each on as a bare frame, so that the node makes its socket buffer as it would for a real device.
 SEC("xdp")
 int generate(struct xdp_md *context)
@@ -74,6 +105,10 @@ int generate(struct xdp_md *context)
 	if (!pair || (void *)(frame + FRAME_WORDS) > (void *)(long)context->data_end)
 		return XDP_DROP;
 	__builtin_memcpy(frame, pair->sent, sizeof(pair->sent));
+	if (flow_count)
+		make_flow((void *)frame, (burst->first_pair + burst->sent) % flow_count);
+	if (is_tunnelled && !put_in_tunnel(context))
+		return XDP_DROP;
 	if (++burst->sent == BURST)
 		burst->last_sent_at = bpf_ktime_get_ns();
 	return bpf_redirect(link_device, 0);
@@ -86,12 +121,14 @@ int absorb(struct xdp_md *context)
 
 	if ((void *)(frame + FRAME_WORDS) > (void *)(long)context->data_end)
 		return XDP_PASS;
-	struct pair *pair = element(&pairs, frame[FRAME_WORDS - 1]);
+	struct pair *pair = element(&pairs, flow_count ? 0 : frame[FRAME_WORDS - 1]);
 	struct burst *burst = element(&bursts, 0);
 	if (!pair || !burst)
 		return XDP_PASS;
 	for (int at = ENDS_AT; at < ENDS_AT + ENDS_LENGTH; at++) {
-		if (((__u16 *)frame)[at] != pair->expected[at])
+		bool counts = !flow_count || (at >= DESTINATION && at != SOURCE_PORT);
+
+		if (counts && ((__u16 *)frame)[at] != pair->expected[at])
 			return XDP_PASS;
 	}
 	if (!burst->arrived++)

@@ -34,11 +34,24 @@ impl Traffic {
     /// Each pair is a frame to send on `link`, and one with the addresses and ports that it should come back with.
     /// `feed` is both ends of a spare veth. The devices are in the calling thread's network namespace.
     pub fn attach(pairs: &[[Frame; 2]], feed: [&str; 2], link: &str) -> Result<Self, Error> {
+        Self::load(pairs, [pairs.len() as u32, 0, 0], feed, link)
+    }
+
+    /// The same for so many flows of one pair, of whose second frame only the destination counts. The first has zeros
+    /// in its IP id, the low half of its source address, its source port and its payload. It is sent behind `vxlan`.
+    pub fn attach_flows(pair: [Frame; 2], flows: u32, vxlan: Option<[u8; 50]>, feed: [&str; 2], link: &str) -> Result<Self, Error> {
+        let wrapper = std::array::from_fn(|at| vxlan.and_then(|it| it.get(at).copied()).unwrap_or(0));
+        Self::load(&[pair, [wrapper; 2]], [1, flows, vxlan.is_some().into()], feed, link)
+    }
+
+    fn load(pairs: &[[Frame; 2]], [pair_count, flow_count, is_tunnelled]: [u32; 3], feed: [&str; 2], link: &str) -> Result<Self, Error> {
         let trigger = UdpSocket::bind("127.0.0.1:0").map_err(Error::during("make a socket"))?;
         let address = trigger.local_addr().and_then(|address| trigger.connect(address).map(|()| address));
         let index = |name| if_nametoindex(name).map_err(Error::during("find a device"));
         let globals = [
-            ("pair_count", pairs.len() as u32),
+            ("pair_count", pair_count),
+            ("flow_count", flow_count),
+            ("is_tunnelled", is_tunnelled),
             ("trigger_port", address.map_err(Error::during("make a socket"))?.port().into()),
             ("feed_device", index(feed[0])?),
             ("link_device", index(link)?),

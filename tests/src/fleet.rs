@@ -50,7 +50,7 @@ impl<'a> Fleet<'a> {
         fleet.route_through(&fleet.nodes());
         let added = [&fleet.c, &fleet.d, &fleet.node3, &fleet.node4, &fleet.customer];
         added.into_iter().for_each(|host| lab.furnish(host));
-        lab.wait_for_links(&added[..4]);
+        lab.wait_for_links(&added[..2]);
         fleet.nodes().into_iter().for_each(|node| fleet.customer.waits_for(node));
         fleet
     }

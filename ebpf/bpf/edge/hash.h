@@ -20,10 +20,8 @@ static __always_inline __u32 finish(__u32 target, __u32 source, int bits)
 	return (target ^ source) - rotated(source, bits);
 }
 
-CHECKED_ALONE int hash_client(const struct tuple *it, __u32 seed, int with_port)
+static __always_inline __u32 client_hash(const struct tuple *it, __u32 seed, bool with_port)
 {
-	if (!it)
-		return 0;
 	__u32 a = 0xdeadbeef + seed + (it->ipv6 ? 16 : 4) + (with_port ? 4 : 0), b = a, c = a;
 
 	if (it->ipv6) {
@@ -46,4 +44,9 @@ CHECKED_ALONE int hash_client(const struct tuple *it, __u32 seed, int with_port)
 	a = finish(a, c, 4);
 	b = finish(b, a, 14);
 	return finish(c, b, 24);
+}
+
+CHECKED_ALONE int hash_client(const struct tuple *it, __u32 seed, int with_port)
+{
+	return it ? client_hash(it, seed, with_port) : 0;
 }

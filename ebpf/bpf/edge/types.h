@@ -187,6 +187,9 @@ enum counter {
 	HOPS_EXCEEDED,
 	UNROUTABLE,
 	MALFORMED,
+	// Packets that direct return has wrapped.
+	DIRECT_TC,
+	DIRECT_XDP,
 	COUNTERS,
 };
 

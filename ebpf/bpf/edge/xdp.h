@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// XDP forwards the plain packets of flows that tc has set up, and hands everything else to tc untouched.
+// XDP forwards the plain packets of flows that tc has set up and of direct return, and hands everything else to tc untouched.
 #pragma once
 
+#include "direct.h"
 #include "rewrite.h"
 #include "route.h"
 #include "track.h"
@@ -23,6 +24,16 @@ static __always_inline bool confirm_hop(struct xdp_md *context, const struct tup
 static __always_inline bool looks_unfinished(const struct leg *leg, __u16 checksum, __u32 transport_length)
 {
 	return checksum == fold((__u64)leg->address_sum + bpf_htons(leg->to.protocol) + bpf_htons(transport_length));
+}
+
+// The same without a leg.
+static __always_inline bool is_pseudo_sum(const struct tuple *it, __u16 checksum, __u32 transport_length)
+{
+	__u64 sum = bpf_htons(it->protocol) + bpf_htons(transport_length);
+
+	for (int word = it->ipv6 ? 0 : 3; word < 4; word++)
+		sum += (__u64)it->source[word] + it->destination[word];
+	return checksum == fold(sum);
 }
 
 static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6)
@@ -47,15 +58,32 @@ static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6
 	}
 	key.source_port = transport->source_port;
 	key.destination_port = transport->destination_port;
-	struct leg *leg = bpf_map_lookup_elem(&flows, &key);
+	__u32 hash, length = ipv6 ? header + bpf_ntohs(v6->payload_len) : bpf_ntohs(v4->tot_len);
 	__u16 *mac = start;
+	// Not every device can send a frame that lies in several buffers.
+	if (ETH_HLEN + length > end - start)
+		return XDP_PASS;
+
+	struct peer *peer = has_direct_return ? peer_for(&key, &hash) : 0;
+	if (peer) {
+		__u16 checksum = ((__u16 *)transport)[3];
+
+		if (is_tcp(&key)) {
+			if ((void *)(transport + 1) + sizeof(checksum) > end)
+				return XDP_PASS;
+			checksum = *(volatile __u16 *)(transport + 1);
+		}
+		if (is_pseudo_sum(&key, checksum, length - header))
+			return XDP_PASS;
+		return send_frame_direct(context, mac, peer, length, hash, checksum, ipv6);
+	}
+
+	struct leg *leg = bpf_map_lookup_elem(&flows, &key);
 	if (!leg || leg->xdp_device != context->ingress_ifindex ||
 	    (mac[0] ^ leg->xdp_mac[0]) | (mac[1] ^ leg->xdp_mac[1]) | (mac[2] ^ leg->xdp_mac[2]))
 		return XDP_PASS;
 
-	__u32 length = ipv6 ? header + bpf_ntohs(v6->payload_len) : bpf_ntohs(v4->tot_len);
-	// Not every device can send a frame that lies in several buffers.
-	if (length > leg->hop.mtu || ETH_HLEN + length > end - start)
+	if (length > leg->hop.mtu)
 		return XDP_PASS;
 	__u64 now = bpf_ktime_get_coarse_ns();
 	if (now > leg->routed + ROUTE_LIFE && !confirm_hop(context, &key, leg, now))

@@ -25,6 +25,8 @@ pub const FLOW_OUTCOMES: [&str; 14] = [
 /// The counters for packets, which follow those.
 pub const PACKET_OUTCOMES: [&str; 8] =
     ["tc", "xdp", "fragmented", "error_relayed", "too_big", "hops_exceeded", "unroutable", "malformed"];
+/// And those for direct return's packets.
+pub const DIRECT_OUTCOMES: [&str; 2] = ["direct_tc", "direct_xdp"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]

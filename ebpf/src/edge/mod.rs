@@ -2,6 +2,7 @@
 //!
 //! Its flows and links are pinned, so they outlive the process. It takes new flows only under a lease.
 
+mod direct;
 mod flows;
 mod frontends;
 mod hooks;
@@ -19,10 +20,11 @@ use aya::{Ebpf, EbpfLoader};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use nix::time::{ClockId, clock_gettime};
 
+pub use self::direct::{Steering, Steerings, Vxlan};
 pub use self::flows::{Entry, Flows, Kind, Phase, each_pinned_flow};
 pub use self::frontends::{Frontends, Offer};
 pub use self::hooks::{Hook, Hooks};
-pub use self::layout::{Door, Draw, FLOW_OUTCOMES, PACKET_OUTCOMES};
+pub use self::layout::{DIRECT_OUTCOMES, Door, Draw, FLOW_OUTCOMES, PACKET_OUTCOMES};
 use crate::endpoint::mapped;
 use crate::growing::Growing;
 use crate::{Error, program};
@@ -93,6 +95,8 @@ pub struct EdgePath {
     pub frontends: Frontends,
     pub flows: Flows,
     pub hooks: Hooks,
+    /// The programs heed them only if they were loaded with direct return.
+    pub steerings: Steerings,
     devices: HashMap<MapData, u32, layout::Device>,
     helped: Growing<Door, u8>,
     /// What has been written to that.
@@ -103,11 +107,16 @@ pub struct EdgePath {
 
 /// Fails unless the programs load and could be pinned. It leaves nothing behind.
 pub fn check(settings: &Settings) -> Result<(), Error> {
+    check_with(settings, false)
+}
+
+/// The same, with or without direct return.
+pub fn check_with(settings: &Settings, direct_return: bool) -> Result<(), Error> {
     let nearest = settings.pin_root.ancestors().find_map(|path| statfs(path).ok());
     if !nearest.is_some_and(|it| it.filesystem_type() == BPF_FS_MAGIC) {
         return Err(Error::NotBpfFs(settings.pin_root.clone()));
     }
-    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false).map(drop).map_err(|it| it.or_lack_of(NEEDS))
+    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false, direct_return).map(drop).map_err(|it| it.or_lack_of(NEEDS))
 }
 
 /// Detaches the programs of any layout, and forgets their flows.
@@ -129,20 +138,29 @@ fn remove_layouts(pin_root: &Path, except: Option<&str>) -> io::Result<()> {
 impl EdgePath {
     /// Takes over the flows that an earlier process has pinned, and leaves its programs attached for now.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
+        Self::open_with(settings, false)
+    }
+
+    /// The same, with or without direct return.
+    pub fn open_with(settings: &Settings, direct_return: bool) -> Result<Self, Error> {
         if !crate::prepare_pin_folder(&settings.pin_root.join(PINS)) {
             return Err(Error::NotBpfFs(settings.pin_root.clone()));
         }
         remove_layouts(&settings.pin_root, Some(PINS)).map_err(Error::during("remove another version's pins"))?;
-        Self::load(settings, true)
+        Self::load(settings, true, direct_return)
     }
 
-    fn load(settings: &Settings, pins: bool) -> Result<Self, Error> {
+    fn load(settings: &Settings, pins: bool, direct_return: bool) -> Result<Self, Error> {
         let (folder, Ports { first, last }) = (settings.pin_root.join(PINS), settings.ports);
         let (first_port, port_count) = (u32::from(first), u32::from(last - first) + 1);
         let mut loader = EbpfLoader::new();
         // These programs read no kernel structure.
         loader.btf(None).map_max_entries("flows", settings.max_flows * 2);
         loader.override_global("first_port", &first_port, true).override_global("port_count", &port_count, true);
+        if direct_return {
+            loader.override_global("has_direct_return", &1u32, true);
+            loader.map_max_entries("steerings", direct::MAX_FRONTENDS).map_max_entries("peers", direct::MAX_PEERS);
+        }
         for name in PINNED_MAPS.into_iter().filter(|_| pins) {
             loader.map_pin_path(name, folder.join(name));
         }
@@ -155,6 +173,7 @@ impl EdgePath {
         let mut path = Self {
             frontends: Frontends::new(frontends, slots, typed(take("sources"))?),
             flows: Flows { flows: typed(take("flows"))?, passed: typed(take("passed"))?, retire },
+            steerings: Steerings::new(typed(take("steerings"))?, typed(take("peers"))?),
             devices: typed(take("devices"))?,
             helped: Growing::new(take("helped"))?,
             helped_doors: HashSet::new(),
@@ -204,7 +223,7 @@ impl EdgePath {
         self.helped_doors.contains(&door)
     }
 
-    /// The values for [`FLOW_OUTCOMES`], and then for [`PACKET_OUTCOMES`].
+    /// The values for [`FLOW_OUTCOMES`], and then for [`PACKET_OUTCOMES`] and [`DIRECT_OUTCOMES`].
     pub fn counters(&self) -> Vec<u64> {
         self.counters.iter().map(|values| values.map_or(0, |values| values.iter().sum())).collect()
     }

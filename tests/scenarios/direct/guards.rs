@@ -134,8 +134,7 @@ fn nodes_that_disagree_send_no_packet_round(lab: &Lab<'_>) {
         proxies.remove(place);
     }
     drop(proxies);
-    let hops =
-        [&lab.node2, &fleet.node3].map(|node| Counter::new(node, "hops", "postrouting", "oifname \"fairlead*\""));
+    let hops = [&lab.node2, &fleet.node3].map(|node| Counter::new(node, "hops", "postrouting", INTO_TUNNEL));
     let sent = || hops.iter().map(Counter::packets).sum::<u64>();
     fleet.route_through(&[&lab.node2]);
     for address in dns.balancer().addresses {
@@ -153,7 +152,7 @@ fn nodes_that_disagree_send_no_packet_round(lab: &Lab<'_>) {
 
     // Even with rules that lead in a ring, the TTL ends it.
     for node in [&lab.node2, &fleet.node3] {
-        node.sh("for it in ip ip6; do nft flush map $it fairlead direct-next; nft list map $it fairlead direct-start | sed s/direct-start/direct-next/ | nft -f -; done");
+        node.sh("for it in ip ip6; do nft flush map $it fairlead direct-next; echo add element $it fairlead direct-next $(nft list map $it fairlead direct-start | sed -n '/elements/,/}/p' | sed 's/elements =//') | nft -f -; done");
     }
     web.balancer().addresses.into_iter().for_each(stray);
     eventually("the two go round", || require(sent() == searched + 2 * 63, sent() - searched));

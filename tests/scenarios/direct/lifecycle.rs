@@ -22,7 +22,7 @@ fn drift_in_the_tunnel_is_repaired(lab: &Lab<'_>) {
             "{ for it in 0 1; do ip -oneline -details link show fairlead$it; ip -brief address show fairlead$it
                 ip neighbour show dev fairlead$it; bridge fdb show dev fairlead$it; sysctl net.ipv4.conf.fairlead$it.rp_filter
                 for v in 4 6; do ip -$v rule show oif fairlead$it; ip -$v route show table 640300$it; done
-            done; for it in ip ip6; do nft list set $it fairlead direct-nodes; nft list map $it fairlead direct-first; done
+            done; nft list table netdev fairlead-tunnel; for it in ip ip6; do nft list set $it fairlead direct-nodes; nft list map $it fairlead direct-first; done
             } 2>&1 | tr , '\\n' | tr -d ' \\t{}' | sed s/elements=// | sort",
         )
     };
@@ -33,6 +33,7 @@ fn drift_in_the_tunnel_is_repaired(lab: &Lab<'_>) {
         "ip address flush dev fairlead1; ip -6 rule delete oif fairlead0; ip route flush table 6403000",
         "ip rule delete oif fairlead1; ip -6 route flush table 6403001; ip neighbour flush dev fairlead0 nud permanent",
         "bridge fdb show dev fairlead0 | while read mac _; do bridge fdb replace $mac dev fairlead0 dst 192.0.2.13; done",
+        "nft flush chain netdev fairlead-tunnel fairlead1",
         "nft 'flush map ip fairlead direct-first; add element ip6 fairlead direct-nodes { 2001:db8::100 }'",
     ];
     for damage in damages {
@@ -79,7 +80,7 @@ fn traces(node: &Host) -> Vec<String> {
     let all =
         node.sh("ip link; for v in 4 6; do ip -$v rule; ip -$v route show table all; done; nft --terse list ruleset");
     all.lines()
-        .filter(|it| ["fairlead0", "fairlead1", "640300", "direct-"].iter().any(|word| it.contains(word)))
+        .filter(|it| ["fairlead0", "fairlead1", "640300", "direct-", "fairlead-tunnel"].iter().any(|word| it.contains(word)))
         .map(Into::into)
         .collect()
 }
@@ -119,8 +120,9 @@ fn other_nodes_cost_nothing_without_the_flag_and_no_write_with_it(lab: &Lab<'_>)
             object["status"]["nodeInfo"] = json!({"bootID": format!("{seen} {round}")});
             lab.api.apply(&object);
         }
-        // The node's own came last, in the same watch.
+        // The node's own came last, in the same watch. The lab writes each in up to two steps.
         proxy.counts("fairlead_skipped_updates_total", before + seen + 1.0);
-        assert_eq!((skipped(), nftables_generation(&lab.node1)), (before + seen + 1.0, commits));
+        assert!(skipped() <= before + 2.0 * (seen + 1.0), "{} updates", skipped() - before);
+        assert_eq!(nftables_generation(&lab.node1), commits);
     }
 }

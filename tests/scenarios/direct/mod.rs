@@ -151,6 +151,8 @@ fn spreads(fleet: &Fleet<'_>, target: &Target, wanted: &[(&str, bool, usize)]) {
     }
 }
 
+const INTO_TUNNEL: &str = "oifname \"fairlead*\" meta l4proto { tcp, udp }";
+
 /// Counts the packets that match at a hook of the host's, before anything else there.
 struct Counter<'a>(&'a Host, &'static str);
 

@@ -16,7 +16,7 @@ fn nodes_that_cannot_take_the_tunnel_are_served_by_nat(lab: &Lab<'_>) {
     let fleet = Fleet::new(lab);
     let [web, dns] = [Tcp, Udp].map(|it| lab.apply(direct(lab, it).to(&[&lab.a, &lab.b, &lab.b2, &fleet.c, &fleet.d])));
     fleet.route_through(&[&fleet.node4]);
-    let tunnelled = Counter::new(&fleet.node4, "tunnelled", "postrouting", "oifname \"fairlead*\"");
+    let tunnelled = Counter::new(&fleet.node4, "tunnelled", "postrouting", INTO_TUNNEL);
     fleet.node3.nft("table inet wall { chain in { type filter hook input priority 0; udp dport 6403 drop; }; }");
     let _theirs = fleet.start(Subject::kube_proxy(Mode::Nftables), &[&lab.node1], &[]);
     let _plain = fleet.start(lab.subject, &[&lab.node2], &[]);
@@ -71,8 +71,14 @@ fn what_drops_the_replies_is_named(lab: &Lab<'_>) {
     lab.node1.nft(&format!(
         "table inet cloud {{ chain out {{ type filter hook postrouting priority 300; {from_services}; }}; }}"
     ));
-    lab.node2.nft("table inet strict { chain in { type filter hook prerouting priority 10; icmpv6 type nd-neighbor-solicit accept; fib saddr . mark . iif oif missing drop; }; }");
-    fleet.node3.sh("for it in iptables ip6tables; do $it-nft -t mangle -A PREROUTING -p icmpv6 -j ACCEPT; $it-nft -t mangle -A PREROUTING -m rpfilter --invert -j DROP; done");
+    let strict = "chain in { type filter hook prerouting priority 10; meta l4proto ipv6-icmp accept; fib saddr . mark . iif oif missing drop; }";
+    lab.node2.nft(&format!("table inet strict {{ {strict}; }}"));
+    fleet.node3.nft("table ip6 cloud { chain out { type filter hook postrouting priority 300; ip6 saddr 2001:db8:100::/64 drop; }; }");
+    // That of ip6tables asks for a route by the tunnel's device, which the tunnel's own table has.
+    fleet.node3.sh("ip6tables-nft -t mangle -A PREROUTING -p icmpv6 -j ACCEPT");
+    fleet
+        .node3
+        .sh("for it in iptables ip6tables; do $it-nft -t mangle -A PREROUTING -m rpfilter --invert -j DROP; done");
     let proxies = fleet.start(lab.subject, &fleet.nodes(), &[FLAG]);
     has_peers(&proxies[3], [0, 6]);
     fleet.customer.reaches_as(&web.balancer(), &[&lab.a, &lab.b, &fleet.c], Seen::Masqueraded);
@@ -88,9 +94,9 @@ fn what_drops_the_replies_is_named(lab: &Lab<'_>) {
 
     lab.node1.sh("nft delete table inet cloud");
     lab.node2.sh("nft delete table inet strict");
-    fleet.node3.sh(
-        "for it in iptables ip6tables; do $it-nft -t mangle -R PREROUTING 2 -m rpfilter --loose --invert -j DROP; done",
-    );
+    fleet
+        .node3
+        .sh("nft delete table ip6 cloud; iptables-nft -t mangle -R PREROUTING 1 -m rpfilter --loose --invert -j DROP");
     settle(&proxies, &[&web]);
     [&fleet.node3, &fleet.node4]
         .into_iter()

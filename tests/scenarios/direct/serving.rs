@@ -49,9 +49,9 @@ fn source_ranges_and_policies_go_by_the_clients_address(lab: &Lab<'_>) {
     // As a NetworkPolicy would, with the rule for invalid packets that most engines add.
     for node in [&lab.node2, &fleet.node3] {
         node.nft(
-            "table inet policy { chain forward { type filter hook forward priority 0
+            "table inet engine { chain through { type filter hook forward priority 0;
                 ct state invalid drop; ct state established,related accept
-                ip saddr 172.20.1.7 drop; ip6 saddr fd00:20::107 drop
+                ip saddr 172.20.1.7 drop; ip6 saddr fd00:20::107 drop;
             }; }",
         );
     }

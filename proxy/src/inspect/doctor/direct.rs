@@ -160,8 +160,10 @@ async fn firewalls(used: &DirectUse, rules: &Rules) -> Vec<Finding> {
         ));
         let Some(backend) = local_backend else { continue };
         let arrived = |at| Packet { from: device.clone(), has_way_back: false, ..to(at) };
-        let cure = format!("if that is a strict reverse-path check, make it loose, or exempt {devices}");
-        trips.push(("clients' packets from the tunnel", Hook::Prerouting, arrived(address), cure));
+        let (what, cure) = ("clients' packets from the tunnel", format!("accept what comes by {devices}"));
+        trips.push((what, Hook::Prerouting, Packet { has_way_back: true, ..arrived(address) }, cure));
+        let cure = format!("that is a strict reverse-path check; make it loose, or exempt {devices}");
+        trips.push((what, Hook::Prerouting, arrived(address), cure));
         let way = router.way_to(backend.ip()).await;
         let is_for_node = way.as_ref().is_some_and(|way| way.is_local);
         let onward = Packet { to: way.map(|way| way.interface), is_for_node, is_translated: true, ..arrived(backend) };
@@ -175,7 +177,10 @@ async fn firewalls(used: &DirectUse, rules: &Rules) -> Vec<Finding> {
     }
     let mut told = HashSet::new();
     let finding = |(what, hook, packet, cure): (&'static str, _, Packet, String)| {
-        let chains = Vec::from_iter(stops(rules, hook, &packet).map(|(table, chain, _)| table.title(chain)));
+        // The check of ip6tables asks for a route by the device, and so finds the tunnel's own.
+        let finds_a_way = hook == Hook::Prerouting && packet.family == Family::V6 && !packet.has_way_back;
+        let blocking = stops(rules, hook, &packet).filter(|(table, ..)| !finds_a_way || table.variant.is_none());
+        let chains = Vec::from_iter(blocking.map(|(table, chain, _)| table.title(chain)));
         let message = format!("{what} are not let through {}", some_of(chains.clone()));
         (!chains.is_empty() && told.insert(message.clone())).then(|| Finding::problem(CHECK, message, cure))
     };

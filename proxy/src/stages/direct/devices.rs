@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use futures_util::TryStreamExt;
 use model::{Family, Tunnel};
 use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::{
     AfSpecInet, AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InetDevConf, InfoData, InfoVxlan, LinkAttribute, LinkFlags,
     LinkInfo, LinkMessage,
@@ -17,6 +18,7 @@ use rtnetlink::{Handle, LinkUnspec, LinkVxlan, RouteMessageBuilder};
 
 use crate::node::addresses::own_address;
 use crate::node::tunnel::{self, Device};
+use crate::stages::nftables::{self, Kernel};
 
 /// Over IPv4 the outer packet is fragmented if it must be, so the device takes any packet.
 const LARGEST_PACKET: u32 = 65_000;
@@ -34,6 +36,8 @@ pub enum Error {
     Socket(#[from] io::Error),
     #[error("the kernel refuses to {action}: {source}{}", cure(source))]
     Refused { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    Nftables(#[from] nftables::Error),
     #[error("no interface has the Node's address {0}, which the tunnel must send from")]
     NoInterface(IpAddr),
     #[error("another device has the name {} or the index {}; remove it", .0.name(), .0.index())]
@@ -127,7 +131,9 @@ pub(super) async fn ensure(
         let was_unset = set_up(netlink, &tunnel, device, mtu).await?;
         let lacks_address = is_new || !addresses.contains(&(PLACEHOLDER.into(), device.index()));
         if lacks_address {
-            let request = netlink.address().add(device.index(), PLACEHOLDER.into(), 32).replace();
+            let mut request = netlink.address().add(device.index(), PLACEHOLDER.into(), 32).replace();
+            // Otherwise the kernel would pick it as a source.
+            request.message_mut().header.scope = AddressScope::Host;
             request.execute().await.map_err(cannot("give the tunnel an address"))?;
         }
         done.extend((is_new || was_unset || lacks_address).then(|| format!("the device {}", device.name())));
@@ -242,9 +248,9 @@ async fn route(netlink: &Handle, device: Device, family: Family, mtu: u32) -> Re
     Ok(true)
 }
 
-/// Removes the devices, and with them their routes and neighbours, and the rules. Returns whether there was any.
+/// Removes the devices, and with them their routes and neighbours, the rules and their table. Returns whether there was any.
 pub async fn remove() -> Result<bool, Error> {
-    let (netlink, mut found) = (connect()?, false);
+    let (netlink, mut found) = (connect()?, crate::off_thread(|| Kernel::open()?.remove_ingress_table()).await?);
     for device in Device::ALL {
         if link(&netlink, device.index()).await?.is_some_and(|it| !vxlan_settings(&it).is_empty()) {
             netlink.link().del(device.index()).execute().await.map_err(cannot("remove the tunnel's device"))?;

@@ -44,6 +44,7 @@ struct Probed {
 pub struct Keeper {
     netlink: Handle,
     nftables: Kernel,
+    has_ingress_table: bool,
     sink: Sink,
     metrics: Arc<Metrics>,
     history: Arc<History>,
@@ -64,11 +65,12 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(netlink: Handle, nftables: Kernel, sink: Sink, metrics: Arc<Metrics>, history: Arc<History>) -> Self {
+    pub fn new(netlink: Handle, mut nftables: Kernel, sink: Sink, metrics: Arc<Metrics>, history: Arc<History>) -> Self {
         let (written, half_written_since, pairs, departed, working, peers, failures, fault, observations) =
             Default::default();
         let (families, next_check) = (node::families(), Instant::now());
         Self {
+            has_ingress_table: nftables.can_have_ingress_table(),
             netlink,
             nftables,
             sink,
@@ -190,6 +192,9 @@ impl Keeper {
         let (families, mut done) = (Vec::from_iter(served.iter().map(|it| it.0)), Vec::new());
         let mtu = devices::ensure(&self.netlink, &tunnel, &families, &mut done).await?;
         self.observations.extend((mtu != tunnel.mtu).then_some(Observation::Mtu(mtu)));
+        if self.has_ingress_table && tunnel.own.address.is_ipv4() && self.nftables.ensure_ingress_table()? {
+            done.push("the table of the tunnel's devices".into());
+        }
         let mended = peers::ensure(&self.netlink, &wanted, &families).await?;
         let had = std::mem::replace(&mut self.peers, wanted);
         let lost = mended.iter().filter(|it| had.get(&it.address) == Some(it));

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebpf::edge::{Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
-use model::{Family, FrontendKey, PerFamily, Protocol, Table};
+use ebpf::edge::{DIRECT_OUTCOMES, Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
+use model::{Change, Family, FrontendKey, PerFamily, Protocol, Table};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::{info, warn};
 
 use super::devices::Link;
+use super::direct::DirectPorts;
 use super::expiry::{self, CONNECT_PATIENCE, Timeouts};
 use super::helpers::{self, Finder, Helpers};
 use super::seed::Seed;
@@ -33,6 +34,7 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 pub struct Keeper {
     pub settings: Settings,
     pub udp: bool,
+    has_direct_return: bool,
     state: Mutex<State>,
     changed: Condvar,
     metrics: Arc<Metrics>,
@@ -60,6 +62,7 @@ struct FamilyState {
     reservations: Option<HashSet<(u8, SocketAddr, SocketAddr)>>,
     /// Whether another program has changed something since the family's lane last asked.
     is_damaged: bool,
+    direct: DirectPorts,
 }
 
 /// New flows are taken only once the kernel's own are known.
@@ -145,10 +148,11 @@ impl Keeper {
             .map_err(|error| Error::System("choose the edge path's source ports", std::io::Error::other(error)))?;
         let settings =
             Settings { ports, hook: wanted.hook, max_flows: wanted.max_flows, pin_root: config.ebpf.pin_dir.clone() };
-        ebpf::edge::check(&settings)?;
+        let has_direct_return = config.settings.tunnel_port.is_ok();
+        ebpf::edge::check_with(&settings, has_direct_return)?;
         let (path, wiring, families, helpers, sweeps_until) = Default::default();
         let state = Mutex::new(State { tables, path, wiring, families, helpers, sweeps_until });
-        let keeper = Arc::new(Self { settings, udp: wanted.udp, state, changed: Condvar::new(), metrics, history });
+        let keeper = Arc::new(Self { settings, udp: wanted.udp, has_direct_return, state, changed: Condvar::new(), metrics, history });
         let observed = Arc::downgrade(&keeper);
         keeper.metrics.on_scrape(move |_| observed.upgrade().into_iter().for_each(|keeper| keeper.export()));
         let followed = follow_devices(wanted.devices.clone(), keeper.clone()).await;
@@ -159,7 +163,7 @@ impl Keeper {
     pub(super) fn open(self: &Arc<Self>) -> Result<(), ebpf::Error> {
         let mut state = self.state.lock();
         if state.path.is_none() {
-            let path = state.path.insert(EdgePath::open(&self.settings)?);
+            let path = state.path.insert(EdgePath::open_with(&self.settings, self.has_direct_return)?);
             if let Some(flows) = path.flows.capacity().filter(|flows| *flows != self.settings.max_flows) {
                 warn!(
                     flows,
@@ -195,6 +199,27 @@ impl Keeper {
             state.start_sweep();
             self.changed.notify_one();
         }
+    }
+
+    /// As [`DirectPorts::follow`].
+    pub(super) fn follow_direct(&self, table: &Table, changes: &[Change], is_complete: bool) -> Result<(), ebpf::Error> {
+        let is_direct = |it: &&Change| it.old.iter().chain(&it.new).any(|port| port.direct.is_some());
+        let changes = Vec::from_iter(changes.iter().filter(is_direct).filter(|it| self.udp || it.id.protocol == Protocol::Tcp));
+        if !self.has_direct_return || (changes.is_empty() && !is_complete) {
+            return Ok(());
+        }
+        let State { path: Some(path), families, .. } = &mut *self.state.lock() else { return Ok(()) };
+        self.changed.notify_one();
+        families[table.host.family].direct.follow(&mut path.steerings, &table.host, &changes, is_complete)
+    }
+
+    /// Returns whether another program had changed direct return's maps.
+    pub(super) fn audit_direct(&self) -> bool {
+        self.has_direct_return && self.state.lock().path.as_mut().is_some_and(|path| path.steerings.audit())
+    }
+
+    pub(super) fn steered_rows(&self, key: MapKey) -> usize {
+        self.state.lock().path.as_ref().map_or(0, |path| path.steerings.steered_rows(key))
     }
 
     /// For when the kernel may have started flows that the program did not know for a frontend's.
@@ -252,6 +277,7 @@ impl Keeper {
                 next_look = start + (start.elapsed() * 10).min(WALK_PERIOD);
             }
             let mut result = self.check_devices(&mut state).and_then(|()| self.seed(&mut state)).and(looked);
+            result = Family::ALL.map(|family| self.free_rows(&mut state, family)).into_iter().fold(result, Result::and);
             let now = Instant::now();
             if now >= next_walk || (state.sweeps_until.is_some() && now >= next_sweep) {
                 state.sweeps_until.take_if(|until| *until <= now);
@@ -327,6 +353,17 @@ impl Keeper {
         Ok(())
     }
 
+    fn free_rows(&self, state: &mut MutexGuard<'_, State>, family: Family) -> Result<(), Failure> {
+        let Some(mut look) = state.families[family].direct.begin_look() else { return Ok(()) };
+        let read = MutexGuard::unlocked(state, || {
+            look.read_conntrack()?;
+            Ok(self.each_entry(|entry| look.note_entry(entry))?)
+        });
+        let State { path: Some(path), families, .. } = &mut **state else { return read };
+        families[family].direct.end_look(&mut path.steerings, &look, read.is_ok())?;
+        read
+    }
+
     fn walk(&self, state: &mut MutexGuard<'_, State>) -> Result<(), Failure> {
         let (timeouts, mut place, mut live) = (Timeouts::of_conntrack(), Some(0), 0);
         let mut moved = PerFamily::<MovedFlows>::default();
@@ -359,7 +396,7 @@ impl Keeper {
     fn export(&self) {
         let (state, metrics) = (self.state.lock(), &self.metrics);
         let flows = FLOW_OUTCOMES.iter().map(|name| (&metrics.edge_new_flows, *name));
-        let names = flows.chain(PACKET_OUTCOMES.iter().map(|name| (&metrics.edge_packets, *name)));
+        let names = flows.chain(PACKET_OUTCOMES.iter().chain(&DIRECT_OUTCOMES).map(|name| (&metrics.edge_packets, *name)));
         for ((counter, name), value) in names.zip(state.path.iter().flat_map(EdgePath::counters)) {
             metrics::set(&counter.get_or_create(&[("outcome", name)]), value);
         }

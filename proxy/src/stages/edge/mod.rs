@@ -2,6 +2,7 @@
 
 mod bequest;
 mod devices;
+mod direct;
 mod expiry;
 mod helpers;
 mod keeper;
@@ -16,7 +17,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ebpf::edge::{Door as MapKey, Draw};
-use model::{Change, Family, Frontend, FrontendKey, FrontendKind, Host, Protocol, ServicePort, Table};
+use model::{Change, Direct, Family, Frontend, FrontendKey, FrontendKind, Host, Protocol, ServicePort, Table};
 
 pub use self::bequest::hand_flows_to_conntrack;
 use self::devices::follow_devices;
@@ -144,7 +145,7 @@ impl Stage for Edge {
             self.keeper.follow_table(self.family, changes.iter().any(terms::bears_on_helpers), strands_flows);
         }
         let former = old.flat_map(|port| self.known(port)).map(|(key, _)| key).collect();
-        Ok(self.set(self.offers(new), former).map(drop)?)
+        Ok(self.set(self.offers(new), former).and(self.keeper.follow_direct(table, changes, false))?)
     }
 
     fn rewrite(&mut self, table: &Table, _: &[FrontendKey]) -> Result<(), Error> {
@@ -165,7 +166,8 @@ impl Stage for Edge {
         if !matches!(wrote, Ok(false)) {
             self.keeper.seed_again(self.family);
         }
-        Ok(is_missing.and(wrote).map(drop)?)
+        let direct = Vec::from_iter(table.ports().filter(|port| port.direct.is_some()).cloned().map(Change::addition));
+        Ok(is_missing.and(wrote).and(self.keeper.follow_direct(table, &direct, true))?)
     }
 
     fn look(&mut self, _: &Table, thorough: bool) -> Drift {
@@ -173,7 +175,7 @@ impl Stage for Edge {
         if keeper.with_frontends(|it| (thorough || it.needs_audit()) && it.begin_audit()) == Some(true) {
             audit_in_steps(move || keeper.continue_audit());
         }
-        if self.keeper.take_damage(self.family) { Drift::Damaged } else { Drift::None }
+        if self.keeper.take_damage(self.family) | (thorough && self.keeper.audit_direct()) { Drift::Damaged } else { Drift::None }
     }
 
     fn status(&self, port: &ServicePort, status: &mut PortStatus) {
@@ -183,6 +185,9 @@ impl Stage for Edge {
             status.map_differs |= slots.iter().map(|slot| slot.0).ne(offered.iter().map(|slot| slot.0));
             let account = match terms(port, frontend) {
                 Ok(_) => self.keeper.describe(key),
+                Err(_) if port.direct_at(frontend).is_some_and(|it| !it.is_draining) => {
+                    format!("wraps the packets of {} of {} rows in BPF", self.keeper.steered_rows(key), Direct::ROWS)
+                }
                 Err(reason) => format!("passed, because {reason}"),
             };
             status.at_edge.extend((!offered.is_empty()).then_some(frontend.key));

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use model::Family;
 use nfnetlink::Request;
 use nftnl::nftnl_sys::*;
-use nftnl::{ChainType, Hook, MsgType, NlMsg};
+use nftnl::{ChainType, Hook, MsgType, NlMsg, ProtoFamily};
 use nix::libc;
 
 use super::expressions::{compile, nfproto};
@@ -99,6 +99,11 @@ impl Batch {
         }
     }
 
+    /// For a table of the family netdev, whose rules are about IPv4. It can have no sets.
+    pub fn for_devices(table: &'static str) -> Self {
+        Self { table: Rc::new(nftnl::Table::new(c_string(table), ProtoFamily::NetDev)), ..Self::new(Family::V4, table) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.parts.len() == 1 && self.waiting.is_empty()
     }
@@ -184,6 +189,17 @@ impl Batch {
             };
             object.set_hook(point, hook.priority);
         }
+        self.push(Section::Declarations, MsgType::Add, &object, Part::Chain(chain.name.clone()));
+        self.append_rules(chain);
+    }
+
+    pub fn add_ingress_chain(&mut self, chain: &Chain, device: &str) {
+        let table = self.table.clone();
+        let mut object = nftnl::Chain::new(c_string(&chain.name), &table);
+        object.set_type(ChainType::Filter);
+        // The family's ingress hook has this one's number.
+        object.set_hook(Hook::PreRouting, 0);
+        object.set_device(c_string(device));
         self.push(Section::Declarations, MsgType::Add, &object, Part::Chain(chain.name.clone()));
         self.append_rules(chain);
     }

@@ -73,6 +73,15 @@ impl Compiler<'_, '_> {
             }
             Statement::IsNotUnicast => self.route(FIB_DADDR, FIB_RESULT_ADDRTYPE, false, libc::RTN_UNICAST),
             Statement::HasWayBack => self.route(FIB_SADDR | FIB_IIF, FIB_RESULT_OIF, false, 0),
+            Statement::IsIpv4 => {
+                self.meta(libc::NFT_META_PROTOCOL, NFTNL_EXPR_META_DREG, REGISTER);
+                self.compare(true, &(libc::ETH_P_IP as u16).to_be_bytes());
+            }
+            Statement::AllowFragmenting => {
+                self.load(&[Field::FragmentBits], REGISTER);
+                self.mask(&[0xbf, 0xff], &[0; 2]);
+                self.store(Field::FragmentBits);
+            }
             Statement::IsIcmp => {
                 self.rule.add_expr(&Meta::L4Proto);
                 self.compare(true, &[self.family.pick(libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6) as u8]);

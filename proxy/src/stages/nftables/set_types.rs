@@ -67,6 +67,7 @@ pub fn user_data(set: Set, family: Family) -> Vec<u8> {
     const VALUE_BYTE_ORDER: u8 = 1;
     const KEY_TYPEOF: u8 = 3;
     const VALUE_TYPEOF: u8 = 4;
+    const VERDICT: u32 = 1;
 
     let key = set.key(family);
     let needs_typeof = key.iter().any(|field| field.is_untyped());
@@ -76,8 +77,12 @@ pub fn user_data(set: Set, family: Family) -> Vec<u8> {
         if needs_typeof { [order, record(typeof_tag, &typeof_expression(fields, family))].concat() } else { order }
     };
     let mut data = describe(KEY_BYTE_ORDER, KEY_TYPEOF, &key);
-    if let Values::Fields(fields) = set.values() {
-        data.extend(describe(VALUE_BYTE_ORDER, VALUE_TYPEOF, fields));
+    match set.values() {
+        Values::Fields(fields) => data.extend(describe(VALUE_BYTE_ORDER, VALUE_TYPEOF, fields)),
+        Values::Verdict if needs_typeof => {
+            data.extend(record(VALUE_TYPEOF, &[number(0, VERDICT), record(1, &[])].concat()))
+        }
+        _ => {}
     }
     data
 }

@@ -178,6 +178,7 @@ pub enum Statement {
     Interface(String),
     InterfacePrefix(String),
     NotInterfacePrefix(String),
+    IsIpv4,
     IsIcmp,
     /// A field of at most four bytes, perhaps under a mask, with a number.
     Compare(Field, Option<u32>, Relation, u32),
@@ -221,6 +222,8 @@ pub enum Statement {
     Update(Lookup, Option<Field>, u32),
     Delete(Lookup, Field),
     Write(Field, Packed),
+    /// Clears IPv4's DF bit.
+    AllowFragmenting,
     NoTrack,
     /// Lowers TCP's maximum segment size to this.
     LimitSegments(u16),

@@ -86,7 +86,7 @@ impl Printer {
             let bytes = rest.split_off(..field.padded_len(self.0) as usize)?;
             Some(match field {
                 Field::Protocol => Protocol::from_number(bytes[0])?.to_string(),
-                Field::Port | Field::SourcePort | Field::FragmentBits => {
+                Field::Port | Field::SourcePort => {
                     u16::from_be_bytes(*bytes.first_chunk()?).to_string()
                 }
                 Field::Slot(_) => u32::from_ne_bytes(*bytes.first_chunk()?).to_string(),
@@ -144,6 +144,8 @@ impl Printer {
             Statement::HasWayBack => "fib saddr . iif oif != 0".into(),
             Statement::IsInvalid(is) => format!("ct state & invalid {} 0", if *is { "!=" } else { "==" }),
             Statement::Write(it, value) => format!("{} set {}", field(it), concatenate(self.values(&[*it], value))),
+            Statement::IsIpv4 => "meta protocol ip".into(),
+            Statement::AllowFragmenting => "ip frag-off set ip frag-off & 0xbfff".into(),
             Statement::NoTrack => "notrack".into(),
             Statement::LimitSegments(size) => format!("tcp option maxseg size set {size}"),
             Statement::SendCopy(lookup, device) => {

@@ -100,9 +100,8 @@ fn fragments(host: &Host) -> Vec<Rule> {
 fn inner(family: Family, tunnel: &Tunnel) -> Vec<Rule> {
     let is_in = |set: DirectSet| In(set.lookup(family));
     let mut rules = vec![vec![IsForOtherHost, DROP]];
-    // The sender's rules have forbidden fragmenting, but the pod's link may be narrower than the datagram.
-    let may_fragment = vec![ProtocolIs(Protocol::Udp), Write(Field::FragmentBits, Packed::default().port(0))];
-    rules.extend((family == Family::V4).then_some(may_fragment));
+    // For the kernels that cannot have the table of ingress.rs.
+    rules.extend((family == Family::V4).then(|| vec![ProtocolIs(Protocol::Udp), AllowFragmenting]));
     rules.push(vec![is_in(DirectSet::Frontends), RETURN]);
     rules.extend(of_errors(family, &[is_in(DirectSet::Quoted), RETURN]));
     rules.push(to_port(tunnel, [is_node(Destination), is_in(DirectSet::Answering), RETURN]));

@@ -2,6 +2,7 @@
 
 mod fragments;
 mod hooks;
+mod ingress;
 mod port;
 mod readings;
 mod sets;
