@@ -39,12 +39,23 @@ impl Traffic {
 
     /// The same for so many flows of one pair, of whose second frame only the destination counts. The first has zeros
     /// in its IP id, the low half of its source address, its source port and its payload. It is sent behind `vxlan`.
-    pub fn attach_flows(pair: [Frame; 2], flows: u32, vxlan: Option<[u8; 50]>, feed: [&str; 2], link: &str) -> Result<Self, Error> {
+    pub fn attach_flows(
+        pair: [Frame; 2],
+        flows: u32,
+        vxlan: Option<[u8; 50]>,
+        feed: [&str; 2],
+        link: &str,
+    ) -> Result<Self, Error> {
         let wrapper = std::array::from_fn(|at| vxlan.and_then(|it| it.get(at).copied()).unwrap_or(0));
         Self::load(&[pair, [wrapper; 2]], [1, flows, vxlan.is_some().into()], feed, link)
     }
 
-    fn load(pairs: &[[Frame; 2]], [pair_count, flow_count, is_tunnelled]: [u32; 3], feed: [&str; 2], link: &str) -> Result<Self, Error> {
+    fn load(
+        pairs: &[[Frame; 2]],
+        [pair_count, flow_count, is_tunnelled]: [u32; 3],
+        feed: [&str; 2],
+        link: &str,
+    ) -> Result<Self, Error> {
         let trigger = UdpSocket::bind("127.0.0.1:0").map_err(Error::during("make a socket"))?;
         let address = trigger.local_addr().and_then(|address| trigger.connect(address).map(|()| address));
         let index = |name| if_nametoindex(name).map_err(Error::during("find a device"));

@@ -116,7 +116,9 @@ pub fn check_with(settings: &Settings, direct_return: bool) -> Result<(), Error>
     if !nearest.is_some_and(|it| it.filesystem_type() == BPF_FS_MAGIC) {
         return Err(Error::NotBpfFs(settings.pin_root.clone()));
     }
-    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false, direct_return).map(drop).map_err(|it| it.or_lack_of(NEEDS))
+    EdgePath::load(&Settings { max_flows: 1, ..settings.clone() }, false, direct_return)
+        .map(drop)
+        .map_err(|it| it.or_lack_of(NEEDS))
 }
 
 /// Detaches the programs of any layout, and forgets their flows.

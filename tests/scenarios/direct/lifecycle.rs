@@ -80,7 +80,9 @@ fn traces(node: &Host) -> Vec<String> {
     let all =
         node.sh("ip link; for v in 4 6; do ip -$v rule; ip -$v route show table all; done; nft --terse list ruleset");
     all.lines()
-        .filter(|it| ["fairlead0", "fairlead1", "640300", "direct-", "fairlead-tunnel"].iter().any(|word| it.contains(word)))
+        .filter(|it| {
+            ["fairlead0", "fairlead1", "640300", "direct-", "fairlead-tunnel"].iter().any(|word| it.contains(word))
+        })
         .map(Into::into)
         .collect()
 }

@@ -1,5 +1,6 @@
 //! Direct return, on four nodes behind a router with ECMP.
 
+mod edge;
 mod guards;
 mod lifecycle;
 mod packets;
@@ -20,7 +21,8 @@ use crate::support::*;
 pub const FLAG: &str = "--direct-return";
 
 pub fn all() -> Vec<Scenario> {
-    let all = [guards::all(), lifecycle::all(), packets::all(), rollout::all(), serving::all(), survival::all()];
+    let all =
+        [edge::all(), guards::all(), lifecycle::all(), packets::all(), rollout::all(), serving::all(), survival::all()];
     let has_none = |subject: Subject| !matches!(subject.mode, Mode::Nftables | Mode::Ebpf);
     let declared =
         all.into_iter().flatten().map(|it| it.own_feature().except(has_none, "the mode has no direct return"));

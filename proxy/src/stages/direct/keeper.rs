@@ -65,7 +65,13 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(netlink: Handle, mut nftables: Kernel, sink: Sink, metrics: Arc<Metrics>, history: Arc<History>) -> Self {
+    pub fn new(
+        netlink: Handle,
+        mut nftables: Kernel,
+        sink: Sink,
+        metrics: Arc<Metrics>,
+        history: Arc<History>,
+    ) -> Self {
         let (written, half_written_since, pairs, departed, working, peers, failures, fault, observations) =
             Default::default();
         let (families, next_check) = (node::families(), Instant::now());

@@ -51,7 +51,13 @@ fn is_translated(direct: &Direct, row: usize) -> bool {
 
 impl DirectPorts {
     /// The rules have the changes already. With `is_complete` they are all the ports that there are.
-    pub fn follow(&mut self, maps: &mut Steerings, host: &Arc<Host>, changes: &[&Change], is_complete: bool) -> Result<(), ebpf::Error> {
+    pub fn follow(
+        &mut self,
+        maps: &mut Steerings,
+        host: &Arc<Host>,
+        changes: &[&Change],
+        is_complete: bool,
+    ) -> Result<(), ebpf::Error> {
         self.host = Some(host.clone());
         let mut before = if is_complete { std::mem::take(&mut self.ports) } else { HashMap::new() };
         before.extend(changes.iter().filter_map(|it| self.ports.remove_entry(&it.id)));
@@ -81,7 +87,8 @@ impl DirectPorts {
         self.next_look.take_if(|at| *at <= started)?;
         self.looks += 1;
         let waiting = self.ports.values().filter(|it| it.waiting().next().is_some()).map(|it| &it.port);
-        let ports = waiting.flat_map(|port| port.direct_frontends().map(|it| ((it, port.id.protocol as u8), port.clone())));
+        let ports =
+            waiting.flat_map(|port| port.direct_frontends().map(|it| ((it, port.id.protocol as u8), port.clone())));
         Some(Look { number: self.looks, started, host, ports: ports.collect(), found: HashSet::new() })
     }
 
@@ -89,7 +96,8 @@ impl DirectPorts {
     pub fn end_look(&mut self, maps: &mut Steerings, look: &Look, is_complete: bool) -> Result<(), ebpf::Error> {
         let (mut result, host) = (Ok(()), self.host.as_ref().unwrap_or(&look.host));
         for (id, steered) in self.ports.iter_mut().filter(|_| is_complete) {
-            let is_free = |(row, from): &(usize, u64)| *from <= look.number && !look.found.contains(&(id.clone(), *row));
+            let is_free =
+                |(row, from): &(usize, u64)| *from <= look.number && !look.found.contains(&(id.clone(), *row));
             let freed = Vec::from_iter(steered.waiting().filter(is_free));
             freed.iter().for_each(|(row, _)| _ = steered.held.remove(row));
             result = result.and(if freed.is_empty() { Ok(()) } else { steered.write(maps, host) });
@@ -132,7 +140,12 @@ impl Steered {
             _ => None,
         };
         let except = if let Some(PodMatch::Source(range)) = host.pods { Some(range) } else { None };
-        let steering = Steering { seed: Direct::SEED, with_port: direct.with_port, except, rows: Box::new(std::array::from_fn(peer)) };
+        let steering = Steering {
+            seed: Direct::SEED,
+            with_port: direct.with_port,
+            except,
+            rows: Box::new(std::array::from_fn(peer)),
+        };
         doors(&self.port).map(|door| maps.set(door, &steering)).fold(Ok(()), Result::and)
     }
 }

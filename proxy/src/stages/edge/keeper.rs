@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebpf::edge::{DIRECT_OUTCOMES, Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings};
+use ebpf::edge::{
+    DIRECT_OUTCOMES, Door as MapKey, EdgePath, Entry, FLOW_OUTCOMES, Frontends, Kind, PACKET_OUTCOMES, Settings,
+};
 use model::{Change, Family, FrontendKey, PerFamily, Protocol, Table};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::{info, warn};
@@ -152,7 +154,15 @@ impl Keeper {
         ebpf::edge::check_with(&settings, has_direct_return)?;
         let (path, wiring, families, helpers, sweeps_until) = Default::default();
         let state = Mutex::new(State { tables, path, wiring, families, helpers, sweeps_until });
-        let keeper = Arc::new(Self { settings, udp: wanted.udp, has_direct_return, state, changed: Condvar::new(), metrics, history });
+        let keeper = Arc::new(Self {
+            settings,
+            udp: wanted.udp,
+            has_direct_return,
+            state,
+            changed: Condvar::new(),
+            metrics,
+            history,
+        });
         let observed = Arc::downgrade(&keeper);
         keeper.metrics.on_scrape(move |_| observed.upgrade().into_iter().for_each(|keeper| keeper.export()));
         let followed = follow_devices(wanted.devices.clone(), keeper.clone()).await;
@@ -202,9 +212,15 @@ impl Keeper {
     }
 
     /// As [`DirectPorts::follow`].
-    pub(super) fn follow_direct(&self, table: &Table, changes: &[Change], is_complete: bool) -> Result<(), ebpf::Error> {
+    pub(super) fn follow_direct(
+        &self,
+        table: &Table,
+        changes: &[Change],
+        is_complete: bool,
+    ) -> Result<(), ebpf::Error> {
         let is_direct = |it: &&Change| it.old.iter().chain(&it.new).any(|port| port.direct.is_some());
-        let changes = Vec::from_iter(changes.iter().filter(is_direct).filter(|it| self.udp || it.id.protocol == Protocol::Tcp));
+        let changes =
+            Vec::from_iter(changes.iter().filter(is_direct).filter(|it| self.udp || it.id.protocol == Protocol::Tcp));
         if !self.has_direct_return || (changes.is_empty() && !is_complete) {
             return Ok(());
         }
@@ -396,7 +412,8 @@ impl Keeper {
     fn export(&self) {
         let (state, metrics) = (self.state.lock(), &self.metrics);
         let flows = FLOW_OUTCOMES.iter().map(|name| (&metrics.edge_new_flows, *name));
-        let names = flows.chain(PACKET_OUTCOMES.iter().chain(&DIRECT_OUTCOMES).map(|name| (&metrics.edge_packets, *name)));
+        let names =
+            flows.chain(PACKET_OUTCOMES.iter().chain(&DIRECT_OUTCOMES).map(|name| (&metrics.edge_packets, *name)));
         for ((counter, name), value) in names.zip(state.path.iter().flat_map(EdgePath::counters)) {
             metrics::set(&counter.get_or_create(&[("outcome", name)]), value);
         }

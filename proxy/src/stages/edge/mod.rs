@@ -175,7 +175,11 @@ impl Stage for Edge {
         if keeper.with_frontends(|it| (thorough || it.needs_audit()) && it.begin_audit()) == Some(true) {
             audit_in_steps(move || keeper.continue_audit());
         }
-        if self.keeper.take_damage(self.family) | (thorough && self.keeper.audit_direct()) { Drift::Damaged } else { Drift::None }
+        if self.keeper.take_damage(self.family) | (thorough && self.keeper.audit_direct()) {
+            Drift::Damaged
+        } else {
+            Drift::None
+        }
     }
 
     fn status(&self, port: &ServicePort, status: &mut PortStatus) {

@@ -86,9 +86,7 @@ impl Printer {
             let bytes = rest.split_off(..field.padded_len(self.0) as usize)?;
             Some(match field {
                 Field::Protocol => Protocol::from_number(bytes[0])?.to_string(),
-                Field::Port | Field::SourcePort => {
-                    u16::from_be_bytes(*bytes.first_chunk()?).to_string()
-                }
+                Field::Port | Field::SourcePort => u16::from_be_bytes(*bytes.first_chunk()?).to_string(),
                 Field::Slot(_) => u32::from_ne_bytes(*bytes.first_chunk()?).to_string(),
                 Field::Raw { .. } | Field::Hops => bytes[0].to_string(),
                 Field::Transport { len, .. } => {

@@ -8,15 +8,18 @@ use nix::libc;
 
 use super::super::batch::{Batch, SIGNED};
 use super::super::kernel::nfta;
-use super::super::syntax::Statement::{AllowFragmenting, IsIpv4, ProtocolIs};
 use super::super::syntax::Chain;
+use super::super::syntax::Statement::{AllowFragmenting, IsIpv4, ProtocolIs};
 use super::super::{Error, Kernel};
 use crate::node::tunnel::Device;
 
 const TABLE: &str = "fairlead-tunnel";
 
 fn add_to(batch: &mut Batch, device: &str) {
-    batch.add_ingress_chain(&Chain::plain(device, vec![vec![IsIpv4, ProtocolIs(Protocol::Udp), AllowFragmenting]]), device);
+    batch.add_ingress_chain(
+        &Chain::plain(device, vec![vec![IsIpv4, ProtocolIs(Protocol::Udp), AllowFragmenting]]),
+        device,
+    );
 }
 
 impl Kernel {
