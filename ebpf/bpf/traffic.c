@@ -10,8 +10,8 @@
 // Where an IPv4 UDP frame has its addresses and ports, in units of two bytes.
 #define ENDS_AT 13
 #define ENDS_LENGTH 6
-// In the same units: the IP id, the low half of the source address, the destination, the ports, and the payload.
-enum { ID = 9, SOURCE_LOW = 14, DESTINATION = 15, SOURCE_PORT = 17, PAYLOAD = 21 };
+// In the same units: the IP id, the low half of the source address, the destination, and parts of the datagram.
+enum { ID = 9, SOURCE_LOW = 14, DESTINATION = 15, SOURCE_PORT = 17, UDP_LENGTH = 19, PAYLOAD = 21 };
 #define VXLAN_LENGTH 50
 
 // A frame to send, and how it should come back. The last word of each is the pair's number.
@@ -46,7 +46,7 @@ const volatile __u32 pair_count = 1;
 const volatile __u32 trigger_port;
 const volatile __u32 feed_device;
 const volatile __u32 link_device;
-// With these, the one pair stands for so many flows, and only where its frame should be going is compared.
+// With these, the one pair stands for so many flows, and only the frame's destination and length are compared.
 const volatile __u32 flow_count;
 // With this, the VXLAN headers in a second pair go before each frame.
 const volatile __u32 is_tunnelled;
@@ -125,8 +125,8 @@ int absorb(struct xdp_md *context)
 	struct burst *burst = element(&bursts, 0);
 	if (!pair || !burst)
 		return XDP_PASS;
-	for (int at = ENDS_AT; at < ENDS_AT + ENDS_LENGTH; at++) {
-		bool counts = !flow_count || (at >= DESTINATION && at != SOURCE_PORT);
+	for (int at = ENDS_AT; at <= UDP_LENGTH; at++) {
+		bool counts = flow_count ? at >= DESTINATION && at != SOURCE_PORT : at != UDP_LENGTH;
 
 		if (counts && ((__u16 *)frame)[at] != pair->expected[at])
 			return XDP_PASS;

@@ -37,7 +37,7 @@ impl Traffic {
         Self::load(pairs, [pairs.len() as u32, 0, 0], feed, link)
     }
 
-    /// The same for so many flows of one pair, of whose second frame only the destination counts. The first has zeros
+    /// The same for so many flows of one pair, of whose second frame only the destination and the UDP length count. The first has zeros
     /// in its IP id, the low half of its source address, its source port and its payload. It is sent behind `vxlan`.
     pub fn attach_flows(
         pair: [Frame; 2],

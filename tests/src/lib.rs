@@ -19,6 +19,7 @@ mod programs;
 mod sctp;
 mod service;
 mod subject;
+mod tunnel;
 mod wait;
 mod world;
 
@@ -35,5 +36,6 @@ pub use probe::{Answer, Outcome, Target};
 pub use programs::program;
 pub use service::{Endpoint, Service};
 pub use subject::{Hook, Metrics, Mode, Program, Proxy, Subject, Variant};
+pub use tunnel::Entrance;
 pub use wait::{eventually, eventually_within, holds_for, require, stretched};
 pub use world::Lab;

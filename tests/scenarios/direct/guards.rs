@@ -1,14 +1,22 @@
 //! The tunnel is no back door.
 
+use std::net::IpAddr;
 use std::sync::atomic::Ordering;
 
-use super::wire::{Entrance, PORT, send};
 use super::*;
 
 scenarios! {
     only_nodes_reach_the_tunnel: everywhere().without_edge(),
     the_tunnel_leads_only_to_direct_frontends: everywhere().without_edge(),
     nodes_that_disagree_send_no_packet_round: everywhere().without_edge(),
+}
+
+const PORT: u16 = Entrance::PORT;
+
+/// With `source`, the sender claims that address.
+fn send(sender: &Host, source: Option<IpAddr>, to: SocketAddr, bytes: &[u8]) {
+    let socket = sender.client_socket(source.map(|it| (it, 0).into()), to, Udp);
+    socket.set_ip_transparent_v4(source.is_some()).and_then(|()| socket.send_to(bytes, &to.into())).unwrap();
 }
 
 fn port_of(node: &Host) -> SocketAddr {

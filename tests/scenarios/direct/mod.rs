@@ -7,7 +7,6 @@ mod packets;
 mod rollout;
 mod serving;
 mod survival;
-mod wire;
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read, Write};

@@ -1,22 +1,25 @@
-//! Packets forwarded per CPU-second through a NodePort: kube-proxy, Fairlead's nftables mode, and its edge path.
+//! Packets forwarded per CPU-second by kube-proxy, Fairlead's nftables mode and its edge path, by NAT and directly.
 //!
 //! Real sockets open UDP flows from outside through node1 to a pod on node2. Bursts of 64-byte frames of those flows,
 //! in both directions, are then put into the receive ring of node1's device. The measure is the time that one CPU
 //! takes to poll that ring and send the frames on, which leaves out the generator and the receiver. A burst counts only
 //! if each of its frames comes out rightly translated.
 
+mod direct;
+mod frames;
+
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use clap::Parser;
-use ebpf::traffic::{BURST, FRAME_LENGTH, Frame, Traffic};
+use ebpf::traffic::{BURST, Traffic};
 use lab::Family::V4;
-use lab::{ControlPlane, Hook, Host, Lab, Mode, Protocol, Service, Subject, Wiring};
+use lab::{ControlPlane, Host, Lab, Mode, Protocol, Proxy, Service, Subject, Wiring};
+
+use self::frames::{Ends, frame};
 
 const BACKEND_PORT: u16 = 9000;
 const FIRST_CLIENT_PORT: u16 = 20_000;
-/// node1's, and the fabric's.
-const MACS: [u8; 12] = [2, 0, 0, 0, 1, 1, 2, 0, 0, 0, 0, 1];
 const FEED: [&str; 2] = ["feed-in", "feed-out"];
 
 #[derive(Parser)]
@@ -34,33 +37,35 @@ struct Options {
 
 /// One contender's turn in a round.
 struct Turn {
+    title: String,
     nanoseconds_per_packet: f64,
-    bursts_counted: usize,
+    /// The part of its bursts that came back whole.
+    counted: f64,
 }
-
-/// A packet's source and destination.
-type Ends = [SocketAddr; 2];
 
 fn main() {
     lab::enter();
     let (options, api) = (Options::parse(), ControlPlane::start());
     api.fabric.ip(&format!("link add {0} type veth peer name {1}\nlink set {0} up\nlink set {1} up", FEED[0], FEED[1]));
-    let subjects = [Subject::kube_proxy(Mode::Nftables), Subject::fairlead(Mode::Nftables)].into_iter();
-    let subjects = Vec::from_iter(subjects.chain(Subject::EDGE));
+    let own = [&[Subject::fairlead(Mode::Nftables)][..], &Subject::EDGE].concat();
     let rounds = Vec::from_iter((1..=options.rounds).map(|round| {
         eprintln!("round {round} of {}", options.rounds);
-        Vec::from_iter(subjects.iter().map(|&subject| measure(&api, subject, &options)))
+        let subjects = [Subject::kube_proxy(Mode::Nftables)].into_iter().chain(own.iter().copied());
+        let by_nat = subjects.map(|subject| measure(&api, subject, &options));
+        let direct = own.iter().rev().flat_map(|subject| direct::at_the_ingress(&api, *subject, &options));
+        let mut turns = Vec::from_iter(by_nat.chain(direct));
+        turns.push(direct::at_the_backend(&api, &options));
+        turns
     }));
 
     println!("| Contender | Million packets per CPU-second | Against kube-proxy in the same round | Bursts counted |");
     println!("|---|--:|--:|--:|");
-    for (index, subject) in subjects.iter().enumerate() {
+    for (index, Turn { title, .. }) in rounds[0].iter().enumerate() {
         let cost = |round: &[Turn]| round[index].nanoseconds_per_packet;
         let rate = spread(rounds.iter().map(|round| 1e3 / cost(round)));
         let ratio = spread(rounds.iter().map(|round| round[0].nanoseconds_per_packet / cost(round)));
-        let counted: usize = rounds.iter().map(|round| round[index].bursts_counted).sum();
-        let share = 100.0 * counted as f64 / f64::from(options.bursts) / f64::from(options.rounds);
-        println!("| {subject} | {rate} | {ratio} | {share:.1} % |");
+        let counted = 100.0 * rounds.iter().map(|round| round[index].counted).sum::<f64>() / f64::from(options.rounds);
+        println!("| {title} | {rate} | {ratio} | {counted:.1} % |");
     }
 }
 
@@ -71,12 +76,17 @@ fn spread(samples: impl Iterator<Item = f64>) -> String {
     format!("{:.2} ({:.2} to {:.2})", samples[samples.len() / 2], samples[0], samples[samples.len() - 1])
 }
 
-fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Turn {
+fn lab_for(api: &ControlPlane, subject: Subject) -> Lab<'_> {
     eprintln!("measuring {subject}");
     let lab = Lab::new(api, subject, Wiring::Bridge);
     // A veth takes bare frames only while it polls. The receiver must poll from the start too, or XDP would not be used.
     lab.node1.sh("ethtool --features eth0 gro on");
     lab.elsewhere.sh(&format!("ethtool --features {} gro on", lab.uplink()));
+    lab
+}
+
+fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Turn {
+    let lab = lab_for(api, subject);
     let service = lab.service("measured", Protocol::Udp).in_families(&[V4]).with_node_port().to(&[&lab.b]);
     let service = lab.apply(Service { target_port: BACKEND_PORT, ..service });
     let proxy = lab.start(&[]);
@@ -85,32 +95,46 @@ fn measure(api: &ControlPlane, subject: Subject, options: &Options) -> Turn {
 
     let flows = open_flows(&lab, service.node_port(&lab.node1).addresses[0], options.flows);
     let pairs = Vec::from_iter((0..).zip(flows).map(|(number, pair)| pair.map(|ends| frame(ends, number))));
-    let bursts = lab.elsewhere.within(|| {
-        let mut traffic = Traffic::attach(&pairs, FEED, lab.uplink())?;
+    let attach = || {
         // After two seconds a UDP flow is a stream, to conntrack and to the edge path alike.
-        std::thread::sleep(Duration::from_millis(2500));
-        (0..=pairs.len() as u32 / BURST).try_for_each(|_| traffic.burst().map(drop))?;
-        let burst = |_| {
-            let took = traffic.burst();
-            // Lets the kernel finish a burst that it has put off, which would spoil the next.
-            if matches!(took, Ok(None)) {
-                std::thread::sleep(Duration::from_micros(200));
-            }
-            took
-        };
-        (0..options.bursts).map(burst).collect::<Result<Vec<_>, _>>()
-    });
-    let times = bursts.unwrap_or_else(|error| panic!("{error}")).into_iter().flatten();
-    let costs = Vec::from_iter(times.map(|time| time.as_nanos() as f64 / f64::from(BURST)));
-    assert!(costs.len() > options.bursts as usize / 2, "only {} bursts came back whole", costs.len());
-    if let Some(hook) = subject.edge.map(Hook::name) {
-        let forwarded = proxy.metrics().sum(&format!("fairlead_edge_packets_total{{outcome=\"{hook}\""));
-        assert!(
-            forwarded > 0.9 * f64::from(options.bursts * BURST),
-            "only {forwarded} packets were forwarded at {hook}"
-        );
+        Traffic::attach(&pairs, FEED, lab.uplink()).inspect(|_| std::thread::sleep(Duration::from_millis(2500)))
+    };
+    let turn = Turn::take(&lab, subject.to_string(), attach, [pairs.len() as u32 / BURST + 1, options.bursts]);
+    subject.edge.iter().for_each(|hook| require_forwarded(&proxy, hook.name(), options.bursts));
+    turn
+}
+
+fn require_forwarded(proxy: &Proxy<'_>, outcome: &str, bursts: u32) {
+    let forwarded = proxy.metrics().sum(&format!("fairlead_edge_packets_total{{outcome=\"{outcome}\""));
+    assert!(forwarded > 0.9 * f64::from(bursts * BURST), "only {forwarded} packets were counted as {outcome}");
+}
+
+impl Turn {
+    fn take(
+        lab: &Lab<'_>,
+        title: String,
+        attach: impl FnOnce() -> Result<Traffic, ebpf::Error> + Send,
+        [to_warm_up, to_count]: [u32; 2],
+    ) -> Self {
+        let bursts = lab.elsewhere.within(|| {
+            let mut traffic = attach()?;
+            (0..to_warm_up).try_for_each(|_| traffic.burst().map(drop))?;
+            let burst = |_| {
+                let took = traffic.burst();
+                // Lets the kernel finish a burst that it has put off, which would spoil the next.
+                if matches!(took, Ok(None)) {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                took
+            };
+            (0..to_count).map(burst).collect::<Result<Vec<_>, _>>()
+        });
+        let times = bursts.unwrap_or_else(|error| panic!("{error}")).into_iter().flatten();
+        let costs = Vec::from_iter(times.map(|time| time.as_nanos() as f64 / f64::from(BURST)));
+        let counted = costs.len() as f64 / f64::from(to_count);
+        assert!(counted > 0.5, "only {} bursts of {title} came back whole", costs.len());
+        Self { title, nanoseconds_per_packet: costs.iter().sum::<f64>() / costs.len() as f64, counted }
     }
-    Turn { nanoseconds_per_packet: costs.iter().sum::<f64>() / costs.len() as f64, bursts_counted: costs.len() }
 }
 
 /// For each direction of each flow, its ends as node1 receives them and as it sends them on.
@@ -129,21 +153,4 @@ fn open_flows(lab: &Lab<'_>, frontend: SocketAddr, count: u16) -> Vec<[Ends; 2]>
         [[[client, frontend], [source, backend]], [[backend, source], [frontend, client]]]
     };
     (FIRST_CLIENT_PORT..FIRST_CLIENT_PORT + count).flat_map(open).collect()
-}
-
-fn frame(ends: Ends, number: u64) -> Frame {
-    let octets = |end: SocketAddr| if let SocketAddr::V4(end) = end { end.ip().octets() } else { unreachable!("IPv4") };
-    let (addresses, ports) = (ends.map(octets).concat(), ends.map(|end| end.port().to_be_bytes()).concat());
-    let (ip_length, udp_length) = (FRAME_LENGTH as u8 - 14, FRAME_LENGTH as u8 - 34);
-    let mut ip = [&[0x45, 0, 0, ip_length, 0, 0, 0x40, 0, 64, 17, 0, 0], &addresses[..]].concat();
-    let mut udp = [&ports[..], &[0, udp_length, 0, 0], &[0; 14], &number.to_ne_bytes()].concat();
-    let sums = [checksum(&ip), checksum(&[&addresses[..], &[0, 17, 0, udp_length], &udp].concat())];
-    ip[10..12].copy_from_slice(&sums[0]);
-    udp[6..8].copy_from_slice(&sums[1]);
-    [&MACS[..], &[0x08, 0], &ip, &udp].concat().try_into().expect("the parts make a frame")
-}
-
-fn checksum(bytes: &[u8]) -> [u8; 2] {
-    let sum: u32 = bytes.chunks(2).map(|word| u32::from(u16::from_be_bytes([word[0], word[1]]))).sum();
-    (!((sum % 0xffff) as u16)).to_be_bytes()
 }
