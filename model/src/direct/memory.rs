@@ -108,11 +108,10 @@ impl Observations {
     pub fn follow_ports(&mut self, family: Family, changes: &[Change]) {
         for Change { id, old, new } in changes {
             if let Some(direct) = new.as_ref().and_then(|port| port.direct.as_deref()) {
-                let known = || Observed {
-                    reach: direct.peers().filter(|it| it.1 != Reach::Unknown).collect(),
-                    is_drained: false,
-                };
-                self.ports.entry((id.clone(), family)).or_insert_with(known).is_drained &= direct.is_draining;
+                let observed = self.ports.entry((id.clone(), family)).or_default();
+                // What was inherited holds until a probe says otherwise.
+                observed.reach.extend(direct.peers().filter(|it| it.1 != Reach::Unknown));
+                observed.is_drained &= direct.is_draining;
             } else if old.as_ref().is_some_and(|port| port.direct.is_some()) {
                 self.ports.remove(&(id.clone(), family));
             }

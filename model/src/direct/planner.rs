@@ -72,8 +72,8 @@ impl<'a> DirectPlanner<'a> {
             None => Place::Unaddressed,
             Some(peer) => Place::Peer(
                 peer,
-                match observed {
-                    Some(observed) => observed.reach.get(&peer).copied().unwrap_or_default(),
+                match observed.and_then(|it| it.reach.get(&peer)) {
+                    Some(reach) => *reach,
                     None if inherited.is_some_and(|it| it.contains(&peer.address)) => Reach::Direct,
                     None => Reach::Unknown,
                 },

@@ -47,16 +47,29 @@ pub(super) fn assign(rows: &[usize], contenders: &[(Contender, u32)]) -> Vec<Opt
     let of_row = |(place, row): (usize, &usize)| best(*row, contenders, CHOICES).into_iter().map(move |it| (it, place));
     let mut bids = Vec::from_iter(rows.iter().enumerate().flat_map(of_row));
     bids.sort_unstable();
-    // The few rows whose choices are all full go over a quota, by as little as they can.
+    // The few rows that no exchange finds room for go over a quota, by as little as they can.
     while winners.contains(&None) {
         for &((_, at), place) in &bids {
             if winners[place].is_none() && quotas[at] > 0 {
                 (winners[place], quotas[at]) = (Some(at), quotas[at] - 1);
             }
         }
+        exchange(&bids, &mut winners, &mut quotas);
         quotas.iter_mut().for_each(|it| *it += 1);
     }
     winners
+}
+
+/// Makes room for rows whose choices are all full: one of those hands another row to a contender with quota left.
+fn exchange(bids: &[((u64, usize), usize)], winners: &mut [Option<usize>], quotas: &mut [u32]) {
+    let homeless = Vec::from_iter(bids.iter().filter(|(_, place)| winners[*place].is_none()));
+    for &((_, taker), place) in bids {
+        let giver = winners[place].filter(|_| quotas[taker] > 0);
+        let is_waiting = |giver, ((_, at), place): &((u64, usize), usize)| *at == giver && winners[*place].is_none();
+        if let Some((_, waiting)) = giver.and_then(|giver| homeless.iter().find(|bid| is_waiting(giver, bid))) {
+            (winners[*waiting], winners[place], quotas[taker]) = (giver, Some(taker), quotas[taker] - 1);
+        }
+    }
 }
 
 /// The positions of those that may have had the row of late, in the row's order.
