@@ -10,11 +10,17 @@
 #include "route.h"
 
 #define ROW_BITS 10
+#define SHORTCUT_BITS 8
 #define VXLAN_FLAGS 0x08000000
 #define TUNNEL_HOPS 64
 #define DYNAMIC_PORTS 0xc000
 #define ARRIVALS 64
 #define ARRIVAL_LIFE (5 * SECOND)
+
+// An IPv4 address is the last word. With constant bounds clang can keep the tuple in registers.
+#define FOR_ADDRESS_WORDS(word, tuple)       \
+	for (int word = 0; word < 4; word++) \
+		if ((tuple)->ipv6 || word == 3)
 
 // Without it the verifier removes all of this.
 const volatile __u32 has_direct_return;
@@ -27,6 +33,9 @@ struct steering {
 	__u32 with_port;
 	// Each is a place in `peers`, or 0 for a row that is the rules'.
 	__u16 rows[1 << ROW_BITS];
+	// It comes last, so that a shortcut matches only once its rows have been written.
+	struct door door;
+	__u32 zero;
 };
 
 struct peer {
@@ -48,10 +57,12 @@ struct arrival {
 	__u16 mac[4];
 };
 
-_Static_assert(sizeof(struct steering) == 2088 && sizeof(struct peer) == 112, "the loader has the same sizes");
+_Static_assert(sizeof(struct steering) == 2112 && sizeof(struct peer) == 112, "the loader has the same sizes");
 
-// The loader sets the sizes of the first two.
+// The loader sets the sizes of the first three.
 MAP(steerings, HASH, BPF_F_NO_PREALLOC, 1, struct door, struct steering);
+// Copies of steerings, each in the place that its door gives. A search of a hash table takes a seventh of XDP's time.
+MAP(shortcuts, ARRAY, 0, 1, __u32, struct steering);
 MAP(peers, ARRAY, 0, 1, __u32, struct peer);
 MAP(arrivals, ARRAY, 0, ARRIVALS, __u32, struct arrival);
 
@@ -76,17 +87,36 @@ static __always_inline struct arrival *arrival_by(__u32 device)
 	return bpf_map_lookup_elem(&arrivals, &place);
 }
 
+static __always_inline bool is_for(const struct door *door, const struct tuple *it)
+{
+	__u32 unlike = (door->port ^ it->destination_port) | (door->protocol ^ it->protocol) | (door->ipv6 ^ it->ipv6);
+
+	FOR_ADDRESS_WORDS(word, it)
+		unlike |= door->address[word] ^ it->destination[word];
+	return !unlike;
+}
+
+static __always_inline struct steering *steering_for(const struct tuple *it)
+{
+	__u32 place = (it->destination[3] + it->destination_port + it->protocol) * 0x9e3779b1 >> (32 - SHORTCUT_BITS);
+	struct steering *shortcut = bpf_map_lookup_elem(&shortcuts, &place);
+
+	if (shortcut && is_for(&shortcut->door, it))
+		return shortcut;
+	struct door door = { .port = it->destination_port, .protocol = it->protocol, .ipv6 = it->ipv6 };
+	copy_address(door.address, it->destination);
+	return bpf_map_lookup_elem(&steerings, &door);
+}
+
 // A freed element is reused at once, so a packet that meets an update may go to another peer, which passes it on.
 static __always_inline struct peer *peer_for(const struct tuple *it, __u32 *hash)
 {
-	struct door door = { .port = it->destination_port, .protocol = it->protocol, .ipv6 = it->ipv6 };
+	struct steering *steering = steering_for(it);
 	__u32 unlike_pods = 0;
 
-	copy_address(door.address, it->destination);
-	struct steering *steering = bpf_map_lookup_elem(&steerings, &door);
 	if (!steering)
 		return 0;
-	for (int word = 0; word < 4; word++)
+	FOR_ADDRESS_WORDS(word, it)
 		unlike_pods |= (it->source[word] & steering->pod_mask[word]) ^ steering->pods[word];
 	*hash = client_hash(it, steering->seed, steering->with_port);
 	__u32 place = steering->rows[*hash >> (32 - ROW_BITS)];

@@ -31,7 +31,7 @@ static __always_inline bool is_pseudo_sum(const struct tuple *it, __u16 checksum
 {
 	__u64 sum = bpf_htons(it->protocol) + bpf_htons(transport_length);
 
-	for (int word = it->ipv6 ? 0 : 3; word < 4; word++)
+	FOR_ADDRESS_WORDS(word, it)
 		sum += (__u64)it->source[word] + it->destination[word];
 	return checksum == fold(sum);
 }
@@ -78,7 +78,9 @@ static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6
 		return send_frame_direct(context, mac, peer, length, hash, checksum, ipv6);
 	}
 
-	struct leg *leg = bpf_map_lookup_elem(&flows, &key);
+	// Only this copy has to lie in memory.
+	struct tuple flow = key;
+	struct leg *leg = bpf_map_lookup_elem(&flows, &flow);
 	if (!leg || leg->xdp_device != context->ingress_ifindex ||
 	    (mac[0] ^ leg->xdp_mac[0]) | (mac[1] ^ leg->xdp_mac[1]) | (mac[2] ^ leg->xdp_mac[2]))
 		return XDP_PASS;
@@ -86,11 +88,11 @@ static __always_inline int forward_frame(struct xdp_md *context, const bool ipv6
 	if (length > leg->hop.mtu)
 		return XDP_PASS;
 	__u64 now = bpf_ktime_get_coarse_ns();
-	if (now > leg->routed + ROUTE_LIFE && !confirm_hop(context, &key, leg, now))
+	if (now > leg->routed + ROUTE_LIFE && !confirm_hop(context, &flow, leg, now))
 		return XDP_PASS;
 
 	__u64 change = (__u64)leg->address_change + leg->port_change;
-	if (is_tcp(&key)) {
+	if (is_tcp(&flow)) {
 		__u16 *checksum = (void *)(transport + 1);
 
 		if ((void *)(checksum + 1) > end || changes_tcp_state(leg, transport->flags) ||

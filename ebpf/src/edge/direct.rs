@@ -16,6 +16,7 @@ pub const ROWS: usize = 1024;
 /// Further frontends and peers are left to the kernel.
 pub(super) const MAX_FRONTENDS: u32 = 16_384;
 pub(super) const MAX_PEERS: u32 = 8192;
+pub(super) const SHORTCUTS: u32 = 256;
 
 /// Where a wrapped packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,6 +46,14 @@ pub(super) struct Rows {
     seed: u32,
     with_port: u32,
     peers: [u16; ROWS],
+    door: Door,
+    zero: u32,
+}
+
+impl Rows {
+    fn none() -> Self {
+        Self { except: [[0; 16]; 2], seed: 0, with_port: 0, peers: [0; ROWS], door: Door::default(), zero: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -56,7 +65,7 @@ pub(super) struct Peer {
     for_the_program: [u64; 7],
 }
 
-const _: () = assert!(size_of::<Rows>() == 2088 && size_of::<Peer>() == 112);
+const _: () = assert!(size_of::<Rows>() == 2112 && size_of::<Peer>() == 112);
 crate::sys::plain_data!(Rows, Peer);
 
 impl From<Vxlan> for Peer {
@@ -68,6 +77,9 @@ impl From<Vxlan> for Peer {
 
 pub struct Steerings {
     frontends: maps::HashMap<MapData, Door, Rows>,
+    shortcuts: Array<MapData, Rows>,
+    /// Each shortcut is the first frontend's that asked for it.
+    owners: HashMap<u8, Door>,
     peers: Array<MapData, Peer>,
     written: HashMap<Door, Box<Rows>>,
     places: HashMap<Vxlan, u16>,
@@ -76,9 +88,21 @@ pub struct Steerings {
 }
 
 impl Steerings {
-    pub(super) fn new(frontends: maps::HashMap<MapData, Door, Rows>, peers: Array<MapData, Peer>) -> Self {
+    pub(super) fn new(
+        frontends: maps::HashMap<MapData, Door, Rows>,
+        shortcuts: Array<MapData, Rows>,
+        peers: Array<MapData, Peer>,
+    ) -> Self {
         let free = (1..peers.len() as u16).collect();
-        Self { frontends, peers, written: HashMap::new(), places: HashMap::new(), free }
+        Self {
+            frontends,
+            shortcuts,
+            owners: HashMap::new(),
+            peers,
+            written: HashMap::new(),
+            places: HashMap::new(),
+            free,
+        }
     }
 
     /// After a failure the frontend is gone, and so left to the kernel.
@@ -93,13 +117,16 @@ impl Steerings {
         }
         // No address has a bit that the empty mask lets through.
         let except = except.map_or([[0xff; 16], [0; 16]], |it| [mapped(it.network()), mapped(it.netmask())]);
-        let mut new = Box::new(Rows { except, seed: *seed, with_port: (*with_port).into(), peers: [0; ROWS] });
+        let mut new = Box::new(Rows { except, seed: *seed, with_port: (*with_port).into(), door, ..Rows::none() });
         for (place, peer) in new.peers.iter_mut().zip(rows.iter()) {
             *place = peer.map_or(Ok(0), |peer| self.place_of(peer))?;
         }
         let has_room = self.written.contains_key(&door) || self.written.len() < MAX_FRONTENDS as usize;
         if has_room && self.written.get(&door) != Some(&new) {
             self.frontends.insert(door, &*new, 0).map_err(Error::during("write to a BPF map"))?;
+            if *self.owners.entry(door.shortcut()).or_insert(door) == door {
+                self.shortcuts.set(door.shortcut().into(), &*new, 0).map_err(Error::during("write to a BPF map"))?;
+            }
             self.written.insert(door, new);
         }
         Ok(())
@@ -118,6 +145,10 @@ impl Steerings {
     pub fn remove(&mut self, door: Door) {
         self.written.remove(&door);
         _ = self.frontends.remove(&door);
+        if self.owners.get(&door.shortcut()) == Some(&door) {
+            self.owners.remove(&door.shortcut());
+            _ = self.shortcuts.set(door.shortcut().into(), Rows::none(), 0);
+        }
     }
 
     /// How many of the frontend's rows have a peer, as the kernel has them.
@@ -138,6 +169,12 @@ impl Steerings {
         for (door, rows) in &self.written {
             if !self.frontends.get(door, 0).is_ok_and(|it| it == **rows) {
                 was_damaged |= self.frontends.insert(door, &**rows, 0).is_ok();
+            }
+        }
+        for place in 0..=u8::MAX {
+            let rows = self.owners.get(&place).and_then(|door| self.written.get(door)).map_or(Rows::none(), |it| **it);
+            if self.shortcuts.get(&place.into(), 0).is_ok_and(|it| it != rows) {
+                was_damaged |= self.shortcuts.set(place.into(), rows, 0).is_ok();
             }
         }
         was_damaged

@@ -89,7 +89,7 @@ pub struct Retirement {
 }
 
 /// What a flow's first packet is matched on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct Door {
     address: [u8; 16],
@@ -111,6 +111,13 @@ impl Door {
 
     pub fn is_ipv6(&self) -> bool {
         self.ipv6 != 0
+    }
+
+    /// Its place among direct return's shortcuts, as bpf/edge/direct.h works it out.
+    pub(super) fn shortcut(&self) -> u8 {
+        let [.., a, b, c, d] = self.address;
+        let rest = u32::from(u16::from_ne_bytes(self.port)) + u32::from(self.protocol);
+        (u32::from_ne_bytes([a, b, c, d]).wrapping_add(rest).wrapping_mul(0x9e37_79b1) >> 24) as u8
     }
 }
 

@@ -162,6 +162,7 @@ impl EdgePath {
         if direct_return {
             loader.override_global("has_direct_return", &1u32, true);
             loader.map_max_entries("steerings", direct::MAX_FRONTENDS).map_max_entries("peers", direct::MAX_PEERS);
+            loader.map_max_entries("shortcuts", direct::SHORTCUTS);
         }
         for name in PINNED_MAPS.into_iter().filter(|_| pins) {
             loader.map_pin_path(name, folder.join(name));
@@ -175,7 +176,7 @@ impl EdgePath {
         let mut path = Self {
             frontends: Frontends::new(frontends, slots, typed(take("sources"))?),
             flows: Flows { flows: typed(take("flows"))?, passed: typed(take("passed"))?, retire },
-            steerings: Steerings::new(typed(take("steerings"))?, typed(take("peers"))?),
+            steerings: Steerings::new(typed(take("steerings"))?, typed(take("shortcuts"))?, typed(take("peers"))?),
             devices: typed(take("devices"))?,
             helped: Growing::new(take("helped"))?,
             helped_doors: HashSet::new(),
