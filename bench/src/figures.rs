@@ -35,6 +35,8 @@ measures! {
     Replace: "File saved to first answer: one endpoint", "ms";
     Add: "File saved to first answer: a new Service", "ms";
     NonUpdateCpu: "CPU for a non-update", "ms";
+    RenewalCpu: "CPU for a Node's new status", "ms";
+    NewNodeCpu: "CPU for a new Node", "ms";
     UdpCpu: "CPU for a UDP change among 100,000 flows", "ms";
     UdpMove: "A pinned flow has moved", "ms";
     LagBesideUdp: "A TCP change meanwhile, behind the watcher", "ms";

@@ -5,18 +5,10 @@ use std::collections::BTreeSet;
 use lab::cluster::{pod_spec, workload};
 use lab::{Host, Mode, NAMESPACE, Protocol, Target, require};
 
-use crate::manual;
 use crate::site::{IPTABLES, Site};
 use crate::traffic::Backends;
 
 impl Site {
-    /// The page leaves the namespace to the reader's context.
-    #[track_caller]
-    fn annotate(&self, words: &str) {
-        self.run(&format!("kubectl() {{ command kubectl -n {NAMESPACE} \"$@\"; }}\n{}", manual::take(words)));
-        self.follows_changes();
-    }
-
     /// Pods, nodes and a client outside, each with a frontend.
     fn ways(&self) -> Vec<(&Host, Target)> {
         let web = &self.application.web;

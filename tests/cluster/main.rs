@@ -4,6 +4,7 @@
 
 mod balancing;
 mod chart;
+mod direct;
 mod manual;
 mod on_call;
 mod operations;
@@ -58,6 +59,10 @@ fn main() {
     let mut trials = Vec::from_iter(once.map(|(name, run)| trial(name.into(), run)));
     for (name, run) in in_each_mode {
         trials.extend(KERNEL_MODES.map(|mode| trial(format!("{name}::{}", site::name_of(mode)), move || run(mode))));
+    }
+    for mode in [Mode::Nftables, Mode::Ebpf] {
+        let name = format!("direct::pods_see_their_clients_and_keep_them::{}", site::name_of(mode));
+        trials.push(trial(name, move || direct::pods_see_their_clients_and_keep_them(mode)));
     }
     match arguments.filter.take() {
         Some(filter) => {

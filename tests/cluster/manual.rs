@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use lab::cluster::in_checkout;
 use parking_lot::Mutex;
 
-const PAGES: [&str; 3] = ["README.md", "docs/migration.md", "docs/balancing.md"];
+const PAGES: [&str; 4] = ["README.md", "docs/migration.md", "docs/balancing.md", "docs/direct-return.md"];
 /// scripts/test-release.sh takes the first kind from the same pages, and scripts/build-test-image.sh the second.
 const RUN_ELSEWHERE: [&str; 2] = ["make ", "buildah "];
 
@@ -37,7 +37,7 @@ pub fn every_command_was_run() {
     assert!(COMMANDS.len() > 20 && missed.is_empty(), "no story runs {missed:#?}");
 }
 
-/// Every fenced block holds commands, but for a `console` one, which shows output.
+/// Every fenced block holds commands, but for a `console` one, which shows output, and a drawing in `text`.
 /// One goes on after a backslash or a pipe, and within single quotes.
 fn commands(page: &str) -> Vec<String> {
     let (mut commands, mut current) = (Vec::new(), String::new());
@@ -45,7 +45,7 @@ fn commands(page: &str) -> Vec<String> {
         .split("```")
         .skip(1)
         .step_by(2)
-        .filter(|it| !it.starts_with("console"))
+        .filter(|it| !it.starts_with("console") && !it.starts_with("text"))
         .flat_map(|block| block.lines().skip(1))
     {
         if !line.is_empty() && !line.starts_with('#') {

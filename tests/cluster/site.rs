@@ -79,6 +79,13 @@ impl Site {
         self.run(manual::take(words))
     }
 
+    /// The same for an annotation, whose namespace the manual leaves to the reader's context.
+    #[track_caller]
+    pub fn annotate(&self, words: &str) {
+        self.run(&format!("kubectl() {{ command kubectl -n {NAMESPACE} \"$@\"; }}\n{}", manual::take(words)));
+        self.follows_changes();
+    }
+
     /// The same, with another value for the one that the manual has.
     #[track_caller]
     pub fn manual_with(&self, words: &str, [value, other]: [&str; 2]) -> String {

@@ -2,6 +2,7 @@
 
 mod balancing;
 mod conntrack_module;
+mod direct;
 mod edge;
 mod ipvs;
 mod listings;
@@ -84,6 +85,7 @@ fn on_5_10() -> Kernel {
         Subject::fairlead(Mode::Nftables),
         &stories![balancing::hashes_and_least_connections_are_served],
     );
+    kernel.add(APPARMOR, Subject::fairlead(Mode::Nftables), &stories![direct::is_served]);
     kernel.add_bare("conntrack_module::is_loaded_by_asking", conntrack_module::is_loaded_by_asking);
     kernel
 }
@@ -107,6 +109,7 @@ fn on_6_1() -> Kernel {
     kernel.add(SELINUX, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
     Subject::EDGE.into_iter().for_each(|it| kernel.add(APPARMOR, it, &stories![edge::forwards_and_survives_a_restart]));
     kernel.add(APPARMOR, Subject::edge(Hook::Tc), &stories![balancing::hashes_and_least_connections_are_served]);
+    kernel.add(APPARMOR, Subject::edge(Hook::Xdp), &stories![direct::is_served]);
     kernel
 }
 
@@ -118,7 +121,7 @@ fn on_6_12() -> Kernel {
     kernel.add(APPARMOR, iptables, &stories![services::are_served_and_survive_a_restart]);
     kernel.add(APPARMOR, ebpf, &stories![socket_path::is_taken_unless_the_pod_has_a_hook]);
     // This kernel's veth does not wake a peer that has no XDP program for the frames that XDP sends back.
-    kernel.add(APPARMOR, Subject::edge(Hook::Tc), &stories![edge::forwards_and_survives_a_restart]);
+    kernel.add(APPARMOR, Subject::edge(Hook::Tc), &stories![edge::forwards_and_survives_a_restart, direct::is_served]);
     kernel.add(LOCKDOWN, ebpf, &stories![lockdown::is_named_and_services_are_served]);
     kernel
 }

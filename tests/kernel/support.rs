@@ -7,14 +7,18 @@ pub use lab::Protocol::{Sctp, Tcp, Udp};
 pub use lab::*;
 pub use serde_json::json;
 
-/// Writes the Service's manifest, in one step.
 pub fn publish(lab: &Lab<'_>, service: Service) -> Service {
-    let text: String = service.objects().iter().map(|object| format!("---\n{object}\n")).collect();
+    publish_objects(lab, &service.name, &service.objects());
+    service
+}
+
+/// Writes a manifest, in one step.
+pub fn publish_objects(lab: &Lab<'_>, name: &str, objects: &[serde_json::Value]) {
+    let text: String = objects.iter().map(|object| format!("---\n{object}\n")).collect();
     let draft = lab.folder.join("draft");
     fs::write(&draft, text)
-        .and_then(|()| fs::rename(draft, lab.folder.join(format!("{}.yaml", service.name))))
+        .and_then(|()| fs::rename(draft, lab.folder.join(format!("{name}.yaml"))))
         .expect("a manifest is saved");
-    service
 }
 
 /// Starts the subject on node1, and waits for its first sync.
@@ -24,9 +28,13 @@ pub fn start<'a>(lab: &'a Lab<'_>, flags: &[&str]) -> Proxy<'a> {
 }
 
 pub fn spawn<'a>(lab: &'a Lab<'_>, flags: &[&str]) -> Proxy<'a> {
-    let mut command = lab.subject.command(&lab.node1);
+    spawn_on(lab, &lab.node1, flags)
+}
+
+pub fn spawn_on<'a>(lab: &Lab<'_>, node: &'a Host, flags: &[&str]) -> Proxy<'a> {
+    let mut command = lab.subject.command(node);
     command.arg("--manifests").arg(&lab.folder).arg(Lab::cluster_cidr_flag()).args(flags);
-    Proxy::spawn(&lab.node1, &mut command)
+    Proxy::spawn(node, &mut command)
 }
 
 pub fn load_modules(names: &[&str]) {

@@ -135,7 +135,10 @@ fn an_old_nft_lists_the_ruleset(lab: &Lab<'_>) {
     for algorithm in ["hash", "source-hash", "least-connections"] {
         lab.apply(lab.service(algorithm, Tcp).exposed().asking("algorithm", algorithm).to(&[&lab.a, &lab.b]));
     }
-    let old = program("nft-old");
+    for protocol in [Tcp, Udp] {
+        lab.apply(crate::direct::direct(lab, protocol).to(&[&lab.a, &lab.b]));
+    }
+    let (old, flags) = (program("nft-old"), ["--service-metrics", crate::direct::FLAG]);
     let lists = || {
         let script = format!(
             "for it in tables sets maps chains ruleset; do {old:?} list $it; {old:?} --json list $it; done 2>&1"
@@ -147,13 +150,13 @@ fn an_old_nft_lists_the_ruleset(lab: &Lab<'_>) {
         );
     };
     let picks = || Vec::from_iter(sticky.cluster().addresses.iter().map(|at| Stream::open(&lab.outside, *at).greeting));
-    let proxy = lab.start(&["--service-metrics"]);
+    let proxy = lab.start(&flags);
     picks();
     lists();
 
     // A later nft gives the sets other types when it loads its own listing, and the next start mends that.
     drop(proxy);
     lab.node1.sh("nft list ruleset > /run/saved; nft flush ruleset; nft -f /run/saved");
-    let _proxy = lab.start(&["--service-metrics"]);
+    let _proxy = lab.start(&flags);
     lists();
 }

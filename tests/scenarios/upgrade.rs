@@ -13,6 +13,7 @@ use self::footprint::Footprint;
 use self::interface::{flags_and_fields_keep_their_meaning, routes_metrics_and_reports_keep_their_names};
 use self::workload::Workload;
 use crate::catalogue::Scenario;
+use crate::direct;
 use crate::node::finish;
 use crate::support::*;
 
@@ -21,6 +22,7 @@ scenarios! {
     a_kill_and_a_start_lose_nothing: needs_release(),
     a_successor_that_stood_by_loses_nothing: needs_release(),
     the_release_serves_what_asks_for_an_algorithm: needs_release(),
+    the_release_is_sent_nothing_through_the_tunnel: needs_release().except(|it| !matches!(it.mode, Mode::Nftables | Mode::Ebpf), "the mode has no direct return"),
     routes_metrics_and_reports_keep_their_names: needs_release(),
     flags_and_fields_keep_their_meaning: needs_release().in_one_mode(),
 }
@@ -81,6 +83,22 @@ fn the_release_serves_what_asks_for_an_algorithm(lab: &Lab<'_>) {
         let proxy = build.start(lab, &["--proxy-port-range=61000-64999"]);
         reach(&lab.node1, backends);
         reach(&lab.node2, &[&lab.a]);
+        assert!(proxy.stop().success());
+    }
+}
+
+/// node1 has the backend, and is upgraded and rolled back. node2 is the ingress.
+fn the_release_is_sent_nothing_through_the_tunnel(lab: &Lab<'_>) {
+    let web = lab.apply(direct::direct(lab, Tcp).to(&[&lab.a]));
+    let route =
+        |it: &std::net::SocketAddr| format!("route add {} via {}\n", it.ip(), lab.node2.addresses[Family::of(it.ip())]);
+    lab.outside.ip(&String::from_iter(web.balancer().addresses.iter().map(route)));
+    let ingress = lab.start_on(&lab.node2, &[direct::FLAG]);
+    let by_nat = (Release, &[][..], [0, 2], Seen::Masqueraded);
+    for (build, flags, peers, seen) in [by_nat, (Current, &[direct::FLAG], [2, 0], Seen::Client), by_nat] {
+        let proxy = build.start(lab, flags);
+        direct::has_peers(&ingress, peers);
+        lab.outside.forgets(&web.balancer()).reaches_as(&web.balancer(), &[&lab.a], seen);
         assert!(proxy.stop().success());
     }
 }

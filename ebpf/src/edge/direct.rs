@@ -123,9 +123,9 @@ impl Steerings {
         }
         let has_room = self.written.contains_key(&door) || self.written.len() < MAX_FRONTENDS as usize;
         if has_room && self.written.get(&door) != Some(&new) {
-            self.frontends.insert(door, &*new, 0).map_err(Error::during("write to a BPF map"))?;
+            self.frontends.insert(door, *new, 0).map_err(Error::during("write to a BPF map"))?;
             if *self.owners.entry(door.shortcut()).or_insert(door) == door {
-                self.shortcuts.set(door.shortcut().into(), &*new, 0).map_err(Error::during("write to a BPF map"))?;
+                self.shortcuts.set(door.shortcut().into(), *new, 0).map_err(Error::during("write to a BPF map"))?;
             }
             self.written.insert(door, new);
         }
@@ -168,7 +168,7 @@ impl Steerings {
         }
         for (door, rows) in &self.written {
             if !self.frontends.get(door, 0).is_ok_and(|it| it == **rows) {
-                was_damaged |= self.frontends.insert(door, &**rows, 0).is_ok();
+                was_damaged |= self.frontends.insert(door, **rows, 0).is_ok();
             }
         }
         for place in 0..=u8::MAX {

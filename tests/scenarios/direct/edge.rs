@@ -8,6 +8,8 @@ scenarios! {
     the_edge_path_leaves_translated_flows_their_rows: edge_only(),
 }
 
+const TWIN_PORT: u16 = u16::from_be(80_u16.to_be() + 17 - 6);
+
 /// Waits until the program has this many of the 1,024 rows of each direct frontend.
 #[track_caller]
 fn has_rows(node: &Host, service: &Service, is_right: impl Fn(usize) -> bool) {
@@ -25,8 +27,12 @@ fn the_edge_path_wraps_for_the_node_that_the_rules_choose(lab: &Lab<'_>) {
     let [web, dns] = [Tcp, Udp].map(|protocol| lab.apply(direct(lab, protocol).to(&backends)));
     let sticky =
         lab.apply(lab.service("sticky", Udp).exposed().asking("forwarding", "direct").sticky(600).to(&backends));
-    let mut proxies = start(&fleet, &[&web, &dns, &sticky]);
-    [&web, &dns, &sticky].into_iter().for_each(|service| has_rows(&fleet.node4, service, |rows| rows == 1024));
+    // Its address, port and protocol add up to the same shortcut as those of `dns`, so one of the two has none.
+    let mut twin = lab.service("twin", Tcp).exposed().asking("forwarding", "direct").to(&[&fleet.c]);
+    (twin.object["status"], twin.object["spec"]["ports"][0]["port"]) = (dns.object["status"].clone(), TWIN_PORT.into());
+    let twin = lab.apply(twin);
+    let mut proxies = start(&fleet, &[&web, &dns, &sticky, &twin]);
+    [&web, &dns, &sticky, &twin].into_iter().for_each(|service| has_rows(&fleet.node4, service, |rows| rows == 1024));
     fleet.route_through(&[&fleet.node4]);
     let by_rules = Counter::new(&fleet.node4, "rules", "postrouting", INTO_TUNNEL);
     let ask_all = || {
@@ -40,6 +46,7 @@ fn the_edge_path_wraps_for_the_node_that_the_rules_choose(lab: &Lab<'_>) {
         Vec::from_iter(places.flat_map(|place| (0..100).map(move |number| (place, number))).map(ask))
     };
     let wrapped = ask_all();
+    fleet.customer.reaches_as(&dns.balancer().port(TWIN_PORT).over(Tcp), &[&fleet.c], Seen::Client);
     open(&fleet, &web.balancer(), 4).into_iter().for_each(|stream| stream.echoes(1 << 20));
     let (proxy, hook) = (proxies.pop().unwrap(), lab.subject.edge.unwrap().name());
     assert!(packets(&proxy, &format!("direct_{hook}")) > 600.0, "{}", counters(&proxy));
