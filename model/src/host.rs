@@ -99,6 +99,8 @@ pub struct Host {
     /// Connections to these ranges that match no cluster IP are dropped.
     pub dropped_ranges: Vec<IpNet>,
     pub tunnel: Option<Tunnel>,
+    /// Without [`Self::pods`], only the clients that come by this interface may enter the tunnel.
+    pub uplink: Option<String>,
 }
 
 impl Host {
@@ -145,6 +147,7 @@ impl Host {
                 &ranges.iter().copied().filter(|range| !iptables && family.holds(range.addr())).collect(),
             ),
             tunnel: None,
+            uplink: None,
         }
     }
 

@@ -33,7 +33,7 @@ mod verdict;
 
 pub use annotations::{Algorithm, Annotations, Forwarding, Lack, Share, Shares};
 pub use balance::{Hashing, Tally, jhash_below};
-pub use direct::{BackendNode, Direct, First, Observation, Peer, Place, Reach, Tunnel, TunnelKey};
+pub use direct::{BackendNode, Direct, First, Observation, Peer, Place, Reach, Tunnel, TunnelKey, Uplink};
 pub use fate::{Fate, Flow};
 pub use host::{Detector, Dialect, Host, NodePortAddresses, NodePortSelector, PodMatch, Settings};
 pub use names::{Names, Roster};

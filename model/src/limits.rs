@@ -12,6 +12,8 @@ use crate::{Family, Roster};
 pub const MAX_EXTERNAL_FRONTENDS: usize = 65_536;
 /// Frontends times endpoints, in one family.
 pub const MAX_PAIRS: usize = 1 << 20;
+/// Each has thousands of rows.
+pub const MAX_DIRECT_PORTS: usize = 64;
 
 /// How many external and load balancer addresses the Service may have in a family.
 pub fn address_room(service: &Service) -> usize {

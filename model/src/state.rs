@@ -73,8 +73,10 @@ pub struct Model {
     claims: Claims,
     node: OwnNode,
     node_notices: Vec<Notice>,
-    /// As in [`Table::nodes`], and whether they must be gathered again.
-    other_nodes: (PerFamily<Arc<Vec<IpAddr>>>, bool),
+    /// As in [`Table::nodes`].
+    other_nodes: PerFamily<Arc<Vec<IpAddr>>>,
+    /// Those that have come, gone or changed since the last plan.
+    changed_nodes: HashSet<Box<str>>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     local_addresses: Vec<IpAddr>,
     /// The backends that fail, by the cluster IP's port, the oldest first.
@@ -100,6 +102,7 @@ impl Model {
             node: OwnNode::default(),
             node_notices: Vec::new(),
             other_nodes: Default::default(),
+            changed_nodes: HashSet::new(),
             service_cidrs: BTreeMap::new(),
             local_addresses: Vec::new(),
             failing: HashMap::new(),
@@ -159,10 +162,7 @@ impl Model {
 
     /// Plans the Services that updates have touched, and returns what differs from the last plan.
     pub fn settle(&mut self) -> Delta {
-        if self.other_nodes.1 {
-            self.other_nodes = (PerFamily::from_fn(|family| self.node.addresses_of_others(family).into()), false);
-            self.memory.direct.services().for_each(|service| _ = self.dirty.entry(service.clone()).or_default());
-        }
+        self.follow_other_nodes();
         for (name, updates) in std::mem::take(&mut self.dirty) {
             if !self.plan_again(&name) {
                 self.delta.skipped += updates;
@@ -176,15 +176,31 @@ impl Model {
         std::mem::take(&mut self.delta)
     }
 
+    fn follow_other_nodes(&mut self) {
+        let changed = std::mem::take(&mut self.changed_nodes);
+        if changed.is_empty() {
+            return;
+        }
+        self.other_nodes = PerFamily::from_fn(|family| self.node.addresses_of_others(family).into());
+        for (service, entry) in self.memory.direct.services().filter_map(|it| self.entries.get_key_value(it)) {
+            let ports = Family::ALL.into_iter().flat_map(|family| &entry.planned[family]);
+            if ports.flat_map(|port| &port.direct).flat_map(|it| &it.nodes).any(|node| changed.contains(&node.name)) {
+                self.dirty.entry(service.clone()).or_default();
+            }
+        }
+    }
+
     pub fn host(&self, family: Family) -> Host {
         let ranges: Vec<_> = self.service_cidrs.values().flatten().copied().collect();
         let tunnel = self.node.tunnel(family, &self.settings, self.memory.direct.mtu());
-        Host { tunnel, ..Host::new(family, &self.settings, &self.node, &self.local_addresses, &ranges) }
+        let host = Host::new(family, &self.settings, &self.node, &self.local_addresses, &ranges);
+        let uplink = self.memory.direct.uplink.as_ref().filter(|_| host.pods.is_none()).map(|it| it.name.clone());
+        Host { tunnel, uplink, ..host }
     }
 
     /// For [`Table::nodes`].
     pub fn other_nodes(&self, family: Family) -> Arc<Vec<IpAddr>> {
-        self.other_nodes.0[family].clone()
+        self.other_nodes[family].clone()
     }
 
     /// The cloud that the Node says it is in.
@@ -259,7 +275,7 @@ impl Model {
         }
         let is_new_peer =
             kind == Kind::Node && self.node.note(&name, &content, &self.settings) && self.settings.tunnel_port.is_ok();
-        self.other_nodes.1 |= is_new_peer;
+        self.changed_nodes.extend(is_new_peer.then(|| name.name().into()));
         let notice = |(reason, message)| Notice { kind, object: name.clone(), reason, message };
         let notices = flaws.into_iter().map(|flaw| ("InvalidObject", flaw)).chain(warnings).map(notice).collect();
         replace_notices(&mut self.flaws, (kind, name.clone()), notices, &mut self.delta);

@@ -27,11 +27,9 @@ pub fn is_served(lab: &Lab<'_>) {
         &Lab::cluster_cidr_flag(),
         "--nodeport-addresses=all",
         "--hostname-override=rootless",
-        "--direct-return",
     ]);
     let proxy = Proxy::spawn(&lab.node2, &mut command);
     Family::ALL.into_iter().for_each(|family| proxy.logs(&format!("the rules are in place family={family}")));
-    proxy.logs("the kernel forbids its rules in a user namespace");
 
     let addresses = PerFamily::from_fn(|family| INNER[family as usize].parse().expect("an address"));
     for service in &open {

@@ -60,6 +60,7 @@ impl Rootless {
             "--conntrack-max-per-core=0",
             "--masquerade-all",
             "--hostname-override=node1",
+            "--direct-return",
         ]);
         command.arg(format!("--iptables-variant={}", lab.subject.variant().name())).arg("--manifests").arg(manifests);
         let proxy = Process::start("proxy", &mut command);

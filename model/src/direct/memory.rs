@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Peer, Reach};
+use super::{Peer, Reach, Uplink};
 use crate::{Change, Family, FrontendKey, Name, PortId, Protocol};
 
 const USUAL_MTU: u32 = 1500;
@@ -24,7 +24,7 @@ pub enum Observation {
     },
     /// Why this node's end of the tunnel does not work, or that it does again.
     Fault(Option<String>),
-    Mtu(u32),
+    Uplink(Uplink),
     /// What an earlier run has left in the kernel. It stands for the first plan, so that a restart changes nothing.
     Inherited {
         frontends: HashSet<(SocketAddr, Protocol)>,
@@ -43,7 +43,7 @@ pub(crate) struct Observations {
     ports: HashMap<(PortId, Family), Observed>,
     inherited: (HashSet<(SocketAddr, Protocol)>, HashSet<IpAddr>),
     pub(super) fault: Option<String>,
-    mtu: Option<u32>,
+    pub uplink: Option<Uplink>,
 }
 
 /// The Services that an observation bears on.
@@ -71,8 +71,8 @@ impl Observations {
                 self.fault = fault;
                 Affected::All
             }
-            Observation::Mtu(mtu) => {
-                self.mtu = Some(mtu);
+            Observation::Uplink(uplink) => {
+                self.uplink = Some(uplink);
                 Affected::Nobody
             }
             Observation::Inherited { frontends, peers } => {
@@ -83,12 +83,12 @@ impl Observations {
     }
 
     pub fn mtu(&self) -> u32 {
-        self.mtu.unwrap_or(USUAL_MTU)
+        self.uplink.as_ref().map_or(USUAL_MTU, |it| it.mtu)
     }
 
-    /// Those with a direct port, some more than once.
+    /// Those with a direct port.
     pub fn services(&self) -> impl Iterator<Item = &Name> {
-        self.ports.keys().map(|(port, _)| &port.service)
+        HashSet::<_>::from_iter(self.ports.keys().map(|(port, _)| &port.service)).into_iter()
     }
 
     pub(super) fn of(&self, port: &PortId, family: Family) -> Option<&Observed> {

@@ -14,7 +14,7 @@ pub(crate) use self::planner::{DirectPlanner, Planned};
 use crate::balance::Key;
 use crate::{Family, Frontend, FrontendKind, ServicePort};
 
-/// Known to whoever may read the Node, and so not to pods.
+/// Known only to those who may read the Node.
 pub type TunnelKey = [u8; 12];
 
 /// One end of the tunnel.
@@ -33,6 +33,13 @@ pub struct Tunnel {
     /// The Node's address in the packets' family.
     pub address: IpAddr,
     /// Of the interface that has `own`'s address.
+    pub mtu: u32,
+}
+
+/// The interface that has the address of this node's end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Uplink {
+    pub name: String,
     pub mtu: u32,
 }
 

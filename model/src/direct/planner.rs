@@ -10,6 +10,7 @@ use super::{BackendNode, Direct, Place, Reach, Row};
 use crate::backends::Candidates;
 use crate::balance::{ByGroup, percents};
 use crate::frontends::Planner;
+use crate::limits::MAX_DIRECT_PORTS;
 use crate::objects::{Endpoint, Slice};
 use crate::{Algorithm, FrontendKey, Notice, PortId, Protocol};
 
@@ -121,6 +122,14 @@ impl<'a> DirectPlanner<'a> {
                 "externalTrafficPolicy is Local, which keeps each flow on its first node; set that to Cluster".into(),
             ),
             _ if protocol == Protocol::Sctp => (Notice::INEFFECTIVE_ANNOTATION, "it does not carry SCTP".into()),
+            _ if service.ports.len() > MAX_DIRECT_PORTS => (
+                Notice::INEFFECTIVE_ANNOTATION,
+                format!("the Service has more than {MAX_DIRECT_PORTS} ports; split it"),
+            ),
+            _ if self.is_cut() => (
+                Notice::INEFFECTIVE_ANNOTATION,
+                "each node uses other endpoints of so large a Service; split it".into(),
+            ),
             (Err(why), _) => (Notice::DIRECT_RETURN_FALLBACK, why.into()),
             (_, Some(fault)) => (Notice::DIRECT_RETURN_FALLBACK, fault.clone()),
             _ if tunnel.is_none() => {
@@ -129,6 +138,11 @@ impl<'a> DirectPlanner<'a> {
             _ => return true,
         };
         self.refuse(reason, &why)
+    }
+
+    /// Whether the slices are copies, which the limits have left only some endpoints in.
+    fn is_cut(&self) -> bool {
+        self.slices.first().is_some_and(|first| !self.planner.slices.iter().any(|(_, it)| Arc::ptr_eq(it, first)))
     }
 
     fn refuse(&mut self, reason: &'static str, why: &str) -> bool {

@@ -3,7 +3,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::objects::{Content, Endpoint, Node, OtherNode, Service, Slice};
+use crate::objects::{Content, Endpoint, Node, OtherNode, Port, Service, Slice};
 use crate::*;
 
 const BALANCER: [u8; 4] = [198, 51, 100, 1];
@@ -288,4 +288,25 @@ fn what_cannot_be_direct_says_why() {
     let mut rig = Rig::new(0, 0..2);
     rig.set(&pods(&[1; Direct::ROWS + 1]));
     refuses(rig, Notice::DIRECT_RETURN_FALLBACK, "more than 1024 nodes");
+
+    let mut rig = Rig::new(0, 0..2);
+    rig.edit(|it| {
+        it.ports = (0..65).map(|at| Port { name: at.to_string().into(), number: at + 1, ..it.ports[0] }).collect()
+    });
+    refuses(rig, Notice::INEFFECTIVE_ANNOTATION, "more than 64 ports");
+
+    let mut rig = Rig::new(0, 0..2);
+    rig.edit(|it| it.external_ips = (0..30_000).map(|host| address([198, 18], host)).collect());
+    rig.set(&pods(&[20, 20]));
+    assert!(
+        rig.direct().is_none() && rig.complaints().iter().any(|it| it.1.contains("each node uses other endpoints"))
+    );
+}
+
+#[test]
+fn a_node_that_is_deleted_gets_its_part_by_nat() {
+    let mut rig = Rig::serving(0, &pods(&[1, 1]));
+    rig.ports();
+    rig.model.apply(Update::Object(Object::deleted(Kind::Node, Name::new("", &name(1)))));
+    assert_eq!(rig.direct().unwrap().nodes[1].place, Place::Unaddressed);
 }

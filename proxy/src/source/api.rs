@@ -136,6 +136,10 @@ messages! {
     }
     NodeStatus {
         5: [message, repeated] addresses: Vec<NodeAddress>,
+        7: [message, required] node_info as "nodeInfo": NodeInfo,
+    }
+    NodeInfo {
+        1: [string] machine_id as "machineID": String,
     }
     NodeAddress {
         1: [string] address_type as "type": String,

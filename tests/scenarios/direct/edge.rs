@@ -6,6 +6,7 @@ use crate::edge_support::{counters, packets};
 scenarios! {
     the_edge_path_wraps_for_the_node_that_the_rules_choose: edge_only(),
     the_edge_path_leaves_translated_flows_their_rows: edge_only(),
+    the_edge_path_leaves_the_local_policys_flows_their_rows: edge_only(),
 }
 
 const TWIN_PORT: u16 = u16::from_be(80_u16.to_be() + 17 - 6);
@@ -59,6 +60,25 @@ fn the_edge_path_wraps_for_the_node_that_the_rules_choose(lab: &Lab<'_>) {
     let before = by_rules.packets();
     assert_eq!(ask_all(), wrapped);
     assert!(by_rules.packets() >= before + 600);
+}
+
+fn the_edge_path_leaves_the_local_policys_flows_their_rows(lab: &Lab<'_>) {
+    let fleet = Fleet::new(lab);
+    let dns = direct(lab, Udp).to(&[&lab.b, &fleet.c, &fleet.d]);
+    lab.apply(dns.clone().external_local());
+    fleet.route_through(&[&fleet.node4]);
+    let _proxies = start(&fleet, &[]);
+    let ask_all = || {
+        let ask = |(number, address): (u16, &SocketAddr)| {
+            let source = (Fleet::customer_address(Family::of(address.ip()), number), 3000).into();
+            answer(&fleet, source, *address, Udp).0
+        };
+        assert!((0..40).zip(dns.balancer().addresses.iter().cycle()).map(ask).all(|it| it == "d"));
+    };
+    ask_all();
+    lab.apply(dns.clone().with(json!({"externalTrafficPolicy": "Cluster"})));
+    has_rows(&fleet.node4, &dns, |rows| (600..690).contains(&rows));
+    ask_all();
 }
 
 fn the_edge_path_leaves_translated_flows_their_rows(lab: &Lab<'_>) {

@@ -8,6 +8,8 @@ use super::*;
 scenarios! {
     only_nodes_reach_the_tunnel: everywhere().without_edge(),
     the_tunnel_leads_only_to_direct_frontends: everywhere().without_edge(),
+    a_pod_sends_nothing_into_the_tunnel: everywhere().without_edge(),
+    without_its_rules_the_tunnel_is_shut: in_one_mode(),
     nodes_that_disagree_send_no_packet_round: everywhere().without_edge(),
 }
 
@@ -120,6 +122,41 @@ fn the_tunnel_leads_only_to_direct_frontends(lab: &Lab<'_>) {
         count = only_this_arrives(&fleet, count, &entrance.datagram(frontend), "nothing else is let in");
     }
     assert_eq!(passed.packets(), 4);
+}
+
+/// There it would pass by its node's check of its source, and its NetworkPolicy.
+fn a_pod_sends_nothing_into_the_tunnel(lab: &Lab<'_>) {
+    let fleet = Fleet::new(lab);
+    let dns = lab.apply(direct(lab, Udp).to(&[&lab.b]));
+    let _backend = fleet.start(lab.subject, &[&lab.node2], &[FLAG]);
+    fleet.route_through(&[&fleet.node4]);
+    let tunnelled = Counter::new(&fleet.node4, "tunnelled", "postrouting", INTO_TUNNEL);
+    let forged = (Some(Fleet::customer_address(V4, 7)), "the route back to them leaves by another interface");
+    for (flag, (source, cause)) in [(Lab::cluster_cidr_flag(), forged), ("-v=0".into(), (None, "and may be pods"))] {
+        let mut command = lab.subject.command(&fleet.node4);
+        command.arg("--kubeconfig").arg(lab.api.kubeconfig("proxy")).args([FLAG, &flag]);
+        let proxy = [Proxy::spawn(&fleet.node4, &mut command).synced(&Family::ALL)];
+        settle(&proxy, &[&dns]);
+        fleet.customer.reaches_as(&dns.balancer(), &[&lab.b], Seen::Client);
+        let before = tunnelled.packets();
+        (0..10).for_each(|_| send(&fleet.d, source, dns.balancer().addresses[0], &[]));
+        says(&fleet.node4, &["doctor"], &[cause]);
+        assert_eq!(tunnelled.packets(), before);
+    }
+}
+
+/// As after a roll-back to a release that replaces the table, and does not know the devices.
+fn without_its_rules_the_tunnel_is_shut(lab: &Lab<'_>) {
+    lab.start(&[FLAG]).counts("fairlead_direct_return_ready", 1.0);
+    lab.node1.sh("nft delete table ip fairlead; nft delete table ip6 fairlead");
+    let [arrived, passed] = [("arrived", "prerouting"), ("passed", "forward")]
+        .map(|(name, hook)| Counter::new(&lab.node1, name, hook, "iifname fairlead0"));
+    for family in Family::ALL {
+        let bytes = Entrance::of(&lab.node1, "fairlead0").datagram((lab.a.addresses[family], 8080).into());
+        send(&lab.node2, None, port_of(&lab.node1), &bytes);
+    }
+    arrived.reaches(2);
+    assert_eq!(passed.packets(), 0);
 }
 
 fn nodes_that_disagree_send_no_packet_round(lab: &Lab<'_>) {

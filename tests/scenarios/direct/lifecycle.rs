@@ -22,7 +22,7 @@ fn drift_in_the_tunnel_is_repaired(lab: &Lab<'_>) {
             "{ for it in 0 1; do ip -oneline -details link show fairlead$it; ip -brief address show fairlead$it
                 ip neighbour show dev fairlead$it; bridge fdb show dev fairlead$it; sysctl net.ipv4.conf.fairlead$it.rp_filter
                 for v in 4 6; do ip -$v rule show oif fairlead$it; ip -$v route show table 640300$it; done
-            done; nft list table netdev fairlead-tunnel; for it in ip ip6; do nft list set $it fairlead direct-nodes; nft list map $it fairlead direct-first; done
+            done; nft list table netdev fairlead-tunnel; for it in ip ip6; do nft list table $it fairlead-tunnel; nft list set $it fairlead direct-nodes; nft list map $it fairlead direct-first; done
             } 2>&1 | tr , '\\n' | tr -d ' \\t{}' | sed s/elements=// | sort",
         )
     };
@@ -34,6 +34,7 @@ fn drift_in_the_tunnel_is_repaired(lab: &Lab<'_>) {
         "ip rule delete oif fairlead1; ip -6 route flush table 6403001; ip neighbour flush dev fairlead0 nud permanent",
         "bridge fdb show dev fairlead0 | while read mac _; do bridge fdb replace $mac dev fairlead0 dst 192.0.2.13; done",
         "nft flush chain netdev fairlead-tunnel fairlead1",
+        "nft delete table ip6 fairlead-tunnel",
         "nft 'flush map ip fairlead direct-first; add element ip6 fairlead direct-nodes { 2001:db8::100 }'",
     ];
     for damage in damages {

@@ -7,6 +7,7 @@ scenarios! {
     a_node_that_goes_back_to_kube_proxy_gets_no_more: in_one_mode(),
     what_drops_the_replies_is_named: everywhere().without_edge(),
     the_annotation_comes_and_goes_under_open_connections: everywhere(),
+    each_address_must_be_allowed_as_a_source: in_one_mode(),
     what_cannot_be_direct_is_served_and_named: in_one_mode(),
 }
 
@@ -110,6 +111,17 @@ fn what_drops_the_replies_is_named(lab: &Lab<'_>) {
     let sockets = Vec::from_iter((0..60).map(|_| fleet.customer.client_socket(None, address, Tcp)));
     sockets.iter().for_each(|it| _ = it.set_nonblocking(true).and_then(|()| it.connect(&address.into())));
     says(&fleet.node3, &["doctor"], &["hang in their handshake", "a router's strict reverse-path check"]);
+}
+
+fn each_address_must_be_allowed_as_a_source(lab: &Lab<'_>) {
+    let web = lab.apply(direct(lab, Tcp).to(&[&lab.b]));
+    let (v4, v6) = (web.external().addresses[0].ip(), web.balancer().addresses[1].ip());
+    lab.node2.nft(&format!(
+        "table inet cloud {{ chain out {{ type filter hook postrouting priority 300; ip saddr {v4} drop; ip6 saddr {v6} drop; }}; }}"
+    ));
+    let proxies = [&lab.node1, &lab.node2].map(|node| lab.start_on(node, &[FLAG]));
+    has_peers(&proxies[0], [0, 2]);
+    [web.external(), web.balancer()].iter().for_each(|it| lab.outside.reaches_as(it, &[&lab.b], Seen::Masqueraded));
 }
 
 fn the_annotation_comes_and_goes_under_open_connections(lab: &Lab<'_>) {

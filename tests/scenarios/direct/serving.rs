@@ -8,6 +8,7 @@ scenarios! {
     affinity_holds_whichever_node_the_router_picks: everywhere(),
     terminating_endpoints_serve_only_when_no_other_does: everywhere(),
     shares_hold_across_nodes_and_algorithms_within_one: without_edge(),
+    backends_may_be_the_nodes_whose_addresses_are_the_frontends: bridged(),
 }
 
 fn backends_see_the_client_and_the_ingress_keeps_nothing(lab: &Lab<'_>) {
@@ -39,6 +40,20 @@ fn backends_see_the_client_and_the_ingress_keeps_nothing(lab: &Lab<'_>) {
         &["explain", "lab/tcp"],
         &[&nodes[..], &["from outside: forwarded (fairlead/forwarding is direct)"]].concat(),
     );
+}
+
+/// As with an ingress controller on the hosts' network.
+fn backends_may_be_the_nodes_whose_addresses_are_the_frontends(lab: &Lab<'_>) {
+    let nodes = [&lab.node1, &lab.node2];
+    let addresses = Vec::from_iter(nodes.iter().flat_map(|node| Family::ALL.map(|family| node.addresses[family])));
+    let on = |node: &Host| Endpoint { fields: json!({"nodeName": node.name}), ..node.endpoint() };
+    let mut web = lab.service("web", Tcp).asking("forwarding", "direct").with(json!({"externalIPs": addresses}));
+    web.object["spec"]["ports"][0]["port"] = 8080.into();
+    let web = lab.apply(web.to_endpoints(nodes.map(on)));
+    let proxies = nodes.map(|node| lab.start_on(node, &[FLAG]));
+    settle(&proxies, &[&web]);
+    lab.client.reaches(&web.cluster().port(8080), &nodes);
+    lab.node2.reaches(&web.cluster().port(8080), &nodes);
 }
 
 fn source_ranges_and_policies_go_by_the_clients_address(lab: &Lab<'_>) {

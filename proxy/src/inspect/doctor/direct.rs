@@ -13,6 +13,7 @@ use crate::inspect::routes::{self, Router};
 use crate::inspect::rules::{Hook, Interface, Packet, Rules};
 use crate::node;
 use crate::node::tunnel::Device;
+use crate::stages::nftables::Kernel;
 use crate::view::View;
 
 const CHECK: &str = "direct return";
@@ -93,6 +94,8 @@ pub async fn check(used: &DirectUse, rules: &Rules) -> Vec<Finding> {
     let frontends =
         HashSet::from_iter(used.frontends.iter().filter(|it| it.protocol == Protocol::Tcp).map(|it| it.address));
     findings.extend(crate::off_thread(move || hanging_handshakes(&frontends)).await);
+    let look = |mut kernel: Kernel| Family::ALL.into_iter().any(|family| kernel.has_misrouted_clients(family));
+    let has_misrouted = crate::off_thread(move || Kernel::open().is_ok_and(look)).await;
     let mut warn =
         |holds: bool, message: &str, cure: &str| findings.extend(holds.then(|| Finding::warning(CHECK, message, cure)));
     let some = some_of(used.fallbacks.iter().take(1).cloned());
@@ -116,9 +119,14 @@ pub async fn check(used: &DirectUse, rules: &Rules) -> Vec<Finding> {
         "set net.netfilter.nf_conntrack_tcp_loose=1, and restart the agent",
     );
     warn(
-        used.cannot_tell_pods,
-        "pods cannot be told from outside clients, so their connections use the tunnel, and a reverse-path check may drop the replies",
-        "set --cluster-cidr, or another --detect-local-mode",
+        has_misrouted && used.cannot_tell_pods,
+        "clients have gone by NAT in the last ten minutes, as they came by another interface than that of the Node's address, and may be pods",
+        "if they came from outside, set --cluster-cidr or another --detect-local-mode",
+    );
+    warn(
+        has_misrouted && !used.cannot_tell_pods,
+        "clients have gone by NAT in the last ten minutes, as the route back to them leaves by another interface than they came by",
+        "unless a pod forges its address, give the node a route to the clients by each interface that they come by",
     );
     if findings.is_empty() {
         findings.push(Finding::ok(CHECK, "the tunnel is up, and nothing in sight drops its packets or the replies"));

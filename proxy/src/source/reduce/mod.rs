@@ -260,14 +260,16 @@ fn read_node(node: &api::Node, flaws: &mut Flaws) -> Node {
         zone: node.metadata.labels.get(ZONE_LABEL).cloned(),
         eligible: node.metadata.deletion_timestamp.is_none()
             && !node.spec.taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT),
-        tunnel_key: tunnel_key(&node.metadata),
+        tunnel_key: tunnel_key(node),
         provider: node.spec.provider_id.split_once("://").map(|(provider, _)| provider.into()),
     }
 }
 
 /// Nodes of different releases must come to the same. One that changed the tunnel would hash another text.
-fn tunnel_key(api::Metadata { name, uid, .. }: &api::Metadata) -> TunnelKey {
-    Sha256::digest(format!("fairlead-tunnel-1/{name}/{uid}")).first_chunk().copied().unwrap_or_default()
+/// A pod's token has its own Node's name and UID, but not the machine's id.
+fn tunnel_key(node: &api::Node) -> TunnelKey {
+    let (api::Metadata { name, uid, .. }, machine) = (&node.metadata, &node.status.node_info.machine_id);
+    Sha256::digest(format!("fairlead-tunnel-1/{name}/{uid}/{machine}")).first_chunk().copied().unwrap_or_default()
 }
 
 impl Readable for api::ServiceCidr {

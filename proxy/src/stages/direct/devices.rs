@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr};
 
 use futures_util::TryStreamExt;
-use model::{Family, Tunnel};
+use model::{Family, Tunnel, Uplink};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::{
@@ -98,14 +98,17 @@ async fn addresses(netlink: &Handle) -> Result<Vec<(IpAddr, u32)>, Error> {
 }
 
 /// An address on `lo` is reached over other links, whose MTU is taken to be the usual one.
-async fn mtu_at(netlink: &Handle, addresses: &[(IpAddr, u32)], address: IpAddr) -> Result<Option<u32>, Error> {
+async fn uplink_at(netlink: &Handle, addresses: &[(IpAddr, u32)], address: IpAddr) -> Result<Option<Uplink>, Error> {
     let Some((_, index)) = addresses.iter().find(|it| it.0 == address) else { return Ok(None) };
     let Some(link) = link(netlink, *index).await? else { return Ok(None) };
     let mtu = link.attributes.iter().find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None });
-    Ok(mtu.map(|mtu| if link.header.flags.contains(LinkFlags::Loopback) { 1500 } else { mtu }))
+    let mtu = mtu.map(|mtu| if link.header.flags.contains(LinkFlags::Loopback) { 1500 } else { mtu });
+    let name =
+        link.attributes.into_iter().find_map(|it| if let LinkAttribute::IfName(it) = it { Some(it) } else { None });
+    Ok(name.zip(mtu).map(|(name, mtu)| Uplink { name, mtu }))
 }
 
-pub(super) async fn inherited_mtu(netlink: &Handle) -> Result<Option<u32>, Error> {
+pub(super) async fn inherited_uplink(netlink: &Handle) -> Result<Option<Uplink>, Error> {
     let device = link(netlink, Device::First.index()).await?;
     let local = device.iter().flat_map(vxlan_settings).find_map(|setting| match setting {
         InfoVxlan::Local(address) => Some(IpAddr::from(*address)),
@@ -113,18 +116,19 @@ pub(super) async fn inherited_mtu(netlink: &Handle) -> Result<Option<u32>, Error
         _ => None,
     });
     let Some(local) = local else { return Ok(None) };
-    mtu_at(netlink, &addresses(netlink).await?, local).await
+    uplink_at(netlink, &addresses(netlink).await?, local).await
 }
 
-/// Brings both devices in line with `tunnel`. Returns the MTU beneath them, and notes in `done` what it had to do.
+/// Brings both devices in line with `tunnel`. Returns the interface beneath them, and notes in `done` what it had to do.
 pub(super) async fn ensure(
     netlink: &Handle,
     tunnel: &Tunnel,
     families: &[Family],
     done: &mut Vec<String>,
-) -> Result<u32, Error> {
+) -> Result<Uplink, Error> {
     let (addresses, own) = (addresses(netlink).await?, tunnel.own.address);
-    let tunnel = Tunnel { mtu: mtu_at(netlink, &addresses, own).await?.ok_or(Error::NoInterface(own))?, ..*tunnel };
+    let uplink = uplink_at(netlink, &addresses, own).await?.ok_or(Error::NoInterface(own))?;
+    let tunnel = Tunnel { mtu: uplink.mtu, ..*tunnel };
     let mtu = if own.is_ipv4() { LARGEST_PACKET } else { tunnel.inner_mtu().max(LEAST_IPV6_MTU) };
     for device in Device::ALL {
         let is_new = make(netlink, &tunnel, device).await?;
@@ -143,7 +147,7 @@ pub(super) async fn ensure(
             }
         }
     }
-    Ok(tunnel.mtu)
+    Ok(uplink)
 }
 
 /// Returns whether it had to. What a device is made with cannot be changed later.
@@ -250,7 +254,7 @@ async fn route(netlink: &Handle, device: Device, family: Family, mtu: u32) -> Re
 
 /// Removes the devices, and with them their routes and neighbours, the rules and their table. Returns whether there was any.
 pub async fn remove() -> Result<bool, Error> {
-    let (netlink, mut found) = (connect()?, crate::off_thread(|| Kernel::open()?.remove_ingress_table()).await?);
+    let (netlink, mut found) = (connect()?, false);
     for device in Device::ALL {
         if link(&netlink, device.index()).await?.is_some_and(|it| !vxlan_settings(&it).is_empty()) {
             netlink.link().del(device.index()).execute().await.map_err(cannot("remove the tunnel's device"))?;
@@ -261,5 +265,5 @@ pub async fn remove() -> Result<bool, Error> {
             found |= netlink.rule().del(rule(device, family)).execute().await.is_ok();
         }
     }
-    Ok(found)
+    Ok(crate::off_thread(|| Kernel::open()?.remove_tunnel_tables()).await? || found)
 }

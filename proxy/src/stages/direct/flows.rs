@@ -4,12 +4,12 @@
 //! return, the model is told when the last has ended.
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use model::{Family, Observation, PortId, Protocol, ServicePort, Update};
+use model::{Family, Frontend, Observation, PortId, Protocol, Route, ServicePort, Update};
 use parking_lot::Mutex;
 use tracing::{debug, warn};
 
@@ -35,6 +35,13 @@ impl Cue {
     }
 }
 
+/// Whether some flows are not masqueraded even without direct return: under the Local policy, or to the node itself.
+fn keeps_addresses(port: &ServicePort, node: Option<IpAddr>) -> bool {
+    let is_kept = |it: &Frontend| matches!(it.routes.outside, Route::Forward { masquerade: false, .. });
+    port.external_frontends().any(is_kept)
+        || port.direct.iter().flat_map(|it| &it.listed).any(|it| Some(it.0.ip()) == node)
+}
+
 type Connections = HashSet<(SocketAddr, SocketAddr)>;
 
 pub struct Reaper {
@@ -43,7 +50,7 @@ pub struct Reaper {
     sink: Sink,
     /// Each with when its grace ends.
     gone: HashMap<SocketAddr, Instant>,
-    /// Since when each port drains, and what is left of the connections that it had then. Later ones are not direct.
+    /// Since when each port drains, and what is left of the connections that it had then.
     draining: HashMap<(Family, PortId), (Instant, Option<Connections>)>,
     due: HashMap<Family, Instant>,
     /// The kernel walks its whole table for each dump, so the thread takes at most a tenth of a core.
@@ -126,11 +133,13 @@ impl Reaper {
     }
 
     fn follow_draining(&mut self, family: Family, ports: &[Arc<ServicePort>], mut open: HashMap<PortId, Connections>) {
+        let own = self.written.lock().tunnels[family].flatten().map(|it| it.address);
         let mut before = HashMap::<_, _>::from_iter(self.draining.extract_if(|key, _| key.0 == family));
         for port in ports.iter().filter(|port| port.direct.as_ref().is_some_and(|it| it.is_draining && it.takes_part)) {
             let (key, mut open) = ((family, port.id.clone()), open.remove(&port.id).unwrap_or_default());
             let (since, left) = before.remove(&key).unwrap_or((Instant::now(), None));
-            open.retain(|it| left.as_ref().is_none_or(|left| left.contains(it)));
+            // A later one is from a node that lags, unless the port keeps the client's address in some other way.
+            open.retain(|it| !keeps_addresses(port, own) || left.as_ref().is_none_or(|left| left.contains(it)));
             let left = Some(open).filter(|_| since.elapsed() >= LAG - GRACE);
             if left.as_ref().is_some_and(HashSet::is_empty) {
                 self.sink.blocking_send(vec![Update::Observed(Observation::Drained { port: port.id.clone(), family })]);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use model::{Family, Observation, Peer, PerFamily, PortId, Protocol, Reach, Tunnel, Update};
+use model::{Family, Observation, Peer, PerFamily, PortId, Reach, Tunnel, Update, Uplink};
 use parking_lot::Mutex;
 use reports::history::Kind;
 use rtnetlink::Handle;
@@ -18,7 +18,7 @@ use crate::history::History;
 use crate::inbox::Sink;
 use crate::metrics::{self, Metrics};
 use crate::node;
-use crate::stages::nftables::{Answer, Kernel};
+use crate::stages::nftables::{Answer, Kernel, TunnelTable};
 
 const TICK: Duration = Duration::from_millis(25);
 const SECOND: Duration = Duration::from_secs(1);
@@ -35,10 +35,17 @@ type Pair = (Family, PortId, Peer);
 
 struct Probed {
     prober: Prober,
-    frontend: (SocketAddr, Protocol),
+    /// Never empty.
+    frontends: Arc<[SocketAddr]>,
     /// What the rules go by.
     planned: Reach,
     told: Option<(Reach, Instant)>,
+}
+
+impl Probed {
+    fn frontend(&self) -> SocketAddr {
+        self.frontends[self.prober.turn % self.frontends.len()]
+    }
 }
 
 pub struct Keeper {
@@ -57,6 +64,7 @@ pub struct Keeper {
     departed: BTreeMap<Pair, Instant>,
     /// What the devices were last brought in line with, and the socket for probes. `None` while they do not work.
     working: Option<(Tunnel, UdpSocket)>,
+    uplink: Option<Uplink>,
     peers: BTreeMap<IpAddr, Peer>,
     next_check: Instant,
     failures: u32,
@@ -88,6 +96,7 @@ impl Keeper {
             pairs,
             departed,
             working,
+            uplink: None,
             peers,
             next_check,
             failures,
@@ -119,12 +128,13 @@ impl Keeper {
     fn follow(&mut self, written: Written) {
         let (now, mut pairs, mut departed) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
         for ((family, id), port) in &written.ports {
-            let Some((direct, frontend)) = port.direct.as_deref().zip(port.direct_frontends().next()) else { continue };
+            let frontends = Arc::<[_]>::from_iter(port.direct_frontends());
+            let Some(direct) = port.direct.as_deref().filter(|_| !frontends.is_empty()) else { continue };
             for (peer, planned) in direct.peers() {
                 let pair = (*family, id.clone(), peer);
                 let known = self.pairs.remove(&pair).map(|it| (it.prober, it.told));
                 let (prober, told) = known.unwrap_or_else(|| (Prober::new(planned, now), None));
-                pairs.insert(pair, Probed { prober, frontend: (frontend, id.protocol), planned, told });
+                pairs.insert(pair, Probed { prober, frontends: frontends.clone(), planned, told });
             }
             for pair in direct.departed.iter().map(|peer| (*family, id.clone(), *peer)) {
                 departed.insert(pair.clone(), self.departed.remove(&pair).unwrap_or(now + DEPARTURE));
@@ -142,19 +152,19 @@ impl Keeper {
     }
 
     fn read_answers(&mut self) {
-        let (next, mut read) =
-            (Instant::now() + self.period(), PerFamily::<Option<(HashSet<_>, HashSet<_>)>>::default());
-        for ((family, ..), Probed { prober, frontend, .. }) in
-            self.pairs.iter_mut().filter(|it| it.1.prober.is_waiting())
-        {
+        let (period, mut read) = (self.period(), PerFamily::<Option<(HashSet<_>, HashSet<_>)>>::default());
+        for ((family, ..), probed) in self.pairs.iter_mut().filter(|it| it.1.prober.is_waiting()) {
+            let (frontend, Probed { prober, frontends, .. }) = (probed.frontend(), probed);
             // A table that cannot be read is being repaired, and no answer could have been noted in it.
             let (answers, numbers) = read[*family].get_or_insert_with(|| {
                 let answers = self.nftables.answers(*family).unwrap_or_default();
                 let numbers = answers.iter().map(Answer::number).collect();
                 (answers, numbers)
             });
-            if answers.contains(&Answer::new(prober.number, frontend.0.ip())) {
-                prober.answered(next);
+            if answers.contains(&Answer::new(prober.number, frontend.ip())) {
+                // A peer's ports are spread over a long period, so that its loss shows soon at one of them.
+                let pause = SECOND + (period - SECOND).mul_f64(2.0 * fastrand::f64());
+                prober.answered(Instant::now() + pause, frontends.len());
             } else if numbers.contains(&prober.number) {
                 prober.heard();
             }
@@ -196,10 +206,14 @@ impl Keeper {
             return devices::remove().await.map(drop);
         };
         let (families, mut done) = (Vec::from_iter(served.iter().map(|it| it.0)), Vec::new());
-        let mtu = devices::ensure(&self.netlink, &tunnel, &families, &mut done).await?;
-        self.observations.extend((mtu != tunnel.mtu).then_some(Observation::Mtu(mtu)));
-        if self.has_ingress_table && tunnel.own.address.is_ipv4() && self.nftables.ensure_ingress_table()? {
-            done.push("the table of the tunnel's devices".into());
+        let ingress = (self.has_ingress_table && tunnel.own.address.is_ipv4()).then_some(TunnelTable::Ingress);
+        for table in self.families.iter().copied().map(TunnelTable::Guard).chain(ingress) {
+            done.extend(self.nftables.ensure_tunnel_table(table)?.then(|| "a table fairlead-tunnel".into()));
+        }
+        let uplink = devices::ensure(&self.netlink, &tunnel, &families, &mut done).await?;
+        let mtu = uplink.mtu;
+        if self.uplink.replace(uplink.clone()).as_ref() != Some(&uplink) {
+            self.observations.push(Observation::Uplink(uplink));
         }
         let mended = peers::ensure(&self.netlink, &wanted, &families).await?;
         let had = std::mem::replace(&mut self.peers, wanted);
@@ -242,15 +256,20 @@ impl Keeper {
         }
         let mut due = Vec::from_iter(self.pairs.iter_mut().filter(|it| it.1.prober.due_at <= now));
         due.sort_by_key(|it| it.1.prober.due_at);
-        for ((family, _, peer), Probed { prober, frontend, .. }) in due.into_iter().take(PROBES_PER_TICK) {
+        let mut suspects = HashSet::new();
+        for ((family, id, peer), probed) in due.into_iter().take(PROBES_PER_TICK) {
+            let (frontend, prober) = ((probed.frontend(), id.protocol), &mut probed.prober);
             prober.probing(now, period);
+            suspects.extend(prober.has_turned_suspect().then_some(*peer));
             has_probed = true;
             if let Some(((_, socket), tunnel)) = self.working.as_ref().zip(self.written.tunnels[*family].flatten())
-                && let Some(bytes) = probe::build(&tunnel, *peer, *frontend, prober.number)
+                && let Some(bytes) = probe::build(&tunnel, *peer, frontend, prober.number)
             {
                 _ = socket.send_to(&bytes, (peer.address, tunnel.port));
             }
         }
+        let others = self.pairs.iter_mut().filter(|(pair, it)| suspects.contains(&pair.2) && !it.prober.is_waiting());
+        others.for_each(|(_, it)| it.prober.due_at = now);
         has_probed
     }
 

@@ -104,6 +104,6 @@ pub async fn inheritance() -> Result<Vec<Update>, DeviceError> {
     };
     let frontends = crate::off_thread(move || Kernel::open().map(read).unwrap_or_default()).await;
     let inherited = Observation::Inherited { frontends, peers: peers::addresses(&netlink).await? };
-    let mtu = devices::inherited_mtu(&netlink).await?.map(Observation::Mtu);
-    Ok([inherited].into_iter().chain(mtu).map(Update::Observed).collect())
+    let uplink = devices::inherited_uplink(&netlink).await?.map(Observation::Uplink);
+    Ok([inherited].into_iter().chain(uplink).map(Update::Observed).collect())
 }

@@ -12,6 +12,9 @@ const MISSES_UNTIL_LOST: u32 = 9;
 /// And 15 s more.
 const MISSES_UNTIL_SILENT: u32 = MISSES_UNTIL_LOST + 30;
 const PROBES_TO_FORGET_AN_ANSWER: u32 = 4;
+const MISSES_UNTIL_SUSPECT: u32 = 3;
+/// The network may let one address be a source and not another, so a peer must answer for this many before it is used.
+const FRONTENDS_TO_PROVE: usize = 16;
 
 #[derive(Debug)]
 pub struct Prober {
@@ -19,6 +22,10 @@ pub struct Prober {
     pub due_at: Instant,
     /// It is kept until it is answered, so that a slow answer counts.
     pub number: u32,
+    /// How many probes have been answered. The port's frontends take turns by it.
+    pub turn: usize,
+    /// How many of them in a row.
+    streak: usize,
     misses: u32,
     /// How many more probes an answer from the node's own address counts for.
     is_heard_for: u32,
@@ -26,16 +33,24 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(reach: Reach, now: Instant) -> Self {
-        Self { reach, due_at: now, number: fastrand::u32(..), misses: 0, is_heard_for: 0 }
+        Self { reach, due_at: now, number: fastrand::u32(..), turn: 0, streak: 0, misses: 0, is_heard_for: 0 }
     }
 
     pub fn is_waiting(&self) -> bool {
         self.misses > 0
     }
 
-    /// An answer has come from the Service's address.
-    pub fn answered(&mut self, next: Instant) {
-        *self = Self::new(Reach::Direct, next);
+    /// Whether it has just missed so many that the peer's other ports should be probed too.
+    pub fn has_turned_suspect(&self) -> bool {
+        self.reach == Reach::Direct && self.misses == MISSES_UNTIL_SUSPECT
+    }
+
+    /// An answer has come from the address of one of so many frontends.
+    pub fn answered(&mut self, next: Instant, frontends: usize) {
+        let (turn, streak) = (self.turn + 1, self.streak + 1);
+        let is_proven = self.reach == Reach::Direct || streak >= frontends.min(FRONTENDS_TO_PROVE);
+        let fresh = if is_proven { Self::new(Reach::Direct, next) } else { Self::new(self.reach, Instant::now()) };
+        *self = Self { turn, streak, ..fresh };
     }
 
     /// One has come from the node's own.
@@ -46,6 +61,7 @@ impl Prober {
     /// A probe is sent, as none since the last answer has come back.
     pub fn probing(&mut self, now: Instant, period: Duration) {
         let failed = if self.is_heard_for > 0 { Reach::RepliesDropped } else { Reach::Silent };
+        self.streak = if self.misses >= MISSES_UNTIL_LOST { 0 } else { self.streak };
         self.reach = match self.reach {
             Reach::Direct if self.misses >= MISSES_UNTIL_LOST => Reach::Lost,
             Reach::Unknown | Reach::Silent | Reach::RepliesDropped if self.misses >= MISSES_UNTIL_LOST => failed,
@@ -85,7 +101,7 @@ mod tests {
         let mut prober = Prober::new(Reach::Direct, Instant::now());
         assert_eq!(next_verdict(&mut prober, false), (Reach::Lost, 3));
         assert_eq!(next_verdict(&mut prober, false), (Reach::Silent, 15));
-        prober.answered(prober.due_at);
+        prober.answered(prober.due_at, 1);
         assert_eq!(next_verdict(&mut prober, false), (Reach::Lost, 3));
     }
 
@@ -94,6 +110,17 @@ mod tests {
         let mut prober = Prober::new(Reach::Unknown, Instant::now());
         assert_eq!(next_verdict(&mut prober, true), (Reach::RepliesDropped, 3));
         assert_eq!(next_verdict(&mut prober, false).0, Reach::Silent);
+    }
+
+    #[test]
+    fn a_peer_must_answer_for_each_frontend() {
+        let mut prober = Prober::new(Reach::Unknown, Instant::now());
+        prober.answered(prober.due_at, 2);
+        assert_eq!((next_verdict(&mut prober, true).0, prober.turn), (Reach::RepliesDropped, 1));
+        prober.answered(prober.due_at, 2);
+        assert_eq!(prober.reach, Reach::RepliesDropped);
+        prober.answered(prober.due_at, 2);
+        assert_eq!(prober.reach, Reach::Direct);
     }
 
     #[test]

@@ -44,9 +44,9 @@ fn doors(port: &ServicePort) -> impl Iterator<Item = MapKey> {
     port.direct_frontends().filter(|it| !it.ip().is_unspecified()).map(|it| MapKey::new(it, port.id.protocol as u8))
 }
 
-/// Whether the rules translate the row's new flows to other nodes.
+/// Whether this node's rules translate the row's new flows.
 fn is_translated(direct: &Direct, row: usize) -> bool {
-    direct.is_draining || !matches!(direct.first(row), Some(First::Here | First::Peer(_)))
+    direct.is_draining || !matches!(direct.first(row), Some(First::Peer(_)))
 }
 
 impl DirectPorts {
@@ -146,7 +146,12 @@ impl Steered {
             except,
             rows: Box::new(std::array::from_fn(peer)),
         };
-        doors(&self.port).map(|door| maps.set(door, &steering)).fold(Ok(()), Result::and)
+        // What comes to an address of the node's own may be a reply, or from a Node. Only the rules can tell.
+        let is_own = |at: &SocketAddr| at.ip().is_unspecified() || host.local_addresses.contains(&at.ip());
+        let (own, others): (Vec<_>, Vec<_>) = self.port.direct_frontends().partition(is_own);
+        let door = |at| MapKey::new(at, self.port.id.protocol as u8);
+        own.into_iter().for_each(|at| maps.remove(door(at)));
+        others.into_iter().map(|at| maps.set(door(at), &steering)).fold(Ok(()), Result::and)
     }
 }
 
@@ -155,8 +160,7 @@ impl Look {
         let (mut table, ipv6) = (conntrack::Table::open()?, self.host.family == Family::V6);
         for protocol in HashSet::<_>::from_iter(self.ports.keys().map(|it| it.1)) {
             table.for_each(&conntrack::Filter { ipv6, protocol, ..Default::default() }, |flow| {
-                // The search of other nodes finds a connection to a backend on this one.
-                if flow.seen_client.ip() != flow.client.ip() && (flow.is_open() || !flow.answered) {
+                if flow.is_open() || !flow.answered {
                     self.note(protocol, flow.client, flow.destination);
                 }
             })?;

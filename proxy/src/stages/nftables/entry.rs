@@ -3,7 +3,7 @@
 use model::{Class, Host, List, Route, Routes};
 
 use super::chains::{DROP, REFUSE, RETURN, SharedChain, from_pod, goto, jump};
-use super::direct::Steering;
+use super::direct::{Steering, tests_for_nat};
 use super::draw::Draw;
 use super::sets::{KeyForm, Set};
 use super::syntax::Field::*;
@@ -81,6 +81,7 @@ impl Shape {
                 (Class::Outside, _) => vec![],
             };
             if let Some((steering, is_draining)) = self.direct.filter(|_| class == Class::Outside) {
+                tests_for_nat().into_iter().for_each(|test| self.follow(route, test, host, &mut rules));
                 rules.extend(steering.to_strays());
                 for test in steering.tests_for_here(is_draining).filter(|_| self.routes.direct) {
                     self.follow(Route::Forward { list: List::Local, masquerade: false }, test, host, &mut rules);

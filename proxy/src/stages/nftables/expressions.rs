@@ -72,7 +72,7 @@ impl Compiler<'_, '_> {
                 self.route(side, FIB_RESULT_ADDRTYPE, *local, libc::RTN_LOCAL);
             }
             Statement::IsNotUnicast => self.route(FIB_DADDR, FIB_RESULT_ADDRTYPE, false, libc::RTN_UNICAST),
-            Statement::HasWayBack => self.route(FIB_SADDR | FIB_IIF, FIB_RESULT_OIF, false, 0),
+            Statement::HasWayBack(has) => self.route(FIB_SADDR | FIB_IIF, FIB_RESULT_OIF, !has, 0),
             Statement::IsIpv4 => {
                 self.meta(libc::NFT_META_PROTOCOL, NFTNL_EXPR_META_DREG, REGISTER);
                 self.compare(true, &(libc::ETH_P_IP as u16).to_be_bytes());
@@ -265,6 +265,7 @@ impl Compiler<'_, '_> {
                 |key| [(NFTNL_EXPR_CT_KEY, code(key)), (NFTNL_EXPR_CT_DIR, U8(0)), (NFTNL_EXPR_CT_DREG, U32(register))];
             match field {
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, NFTNL_EXPR_META_DREG, register),
+                Field::Priority => self.meta(libc::NFT_META_PRIORITY, NFTNL_EXPR_META_DREG, register),
                 Field::OriginalSource => {
                     self.add(c"ct", conntrack(self.family.pick(libc::NFT_CT_SRC_IP, libc::NFT_CT_SRC_IP6)))
                 }
@@ -352,6 +353,9 @@ impl Compiler<'_, '_> {
 
     /// Writes a field of the network header, and keeps the IP, TCP and UDP checksums right.
     fn store(&mut self, field: Field) {
+        if field == Field::Priority {
+            return self.meta(libc::NFT_META_PRIORITY, NFTNL_EXPR_META_SREG, REGISTER);
+        }
         let is_address = matches!(field, Field::Source | Field::Destination);
         let header_checksum = self.family.pick(libc::NFT_PAYLOAD_CSUM_INET, libc::NFT_PAYLOAD_CSUM_NONE);
         let attributes = [

@@ -13,7 +13,7 @@ use super::{Error, KUBE_PROXY, Kernel};
 
 /// Bits of the packet's priority, as the mark's belong to others. The edge path's tags and the usual traffic classes
 /// leave them clear. A packet that has some of them already gets no token, and is translated by the later hook.
-const TOKEN: u32 = 0x05e0_0000;
+pub(super) const TOKEN: u32 = 0x05e0_0000;
 const PRIORITY: i32 = -102;
 /// kube-proxy's nftables mode removes unknown chains only if they have a slash in their name.
 const NAMES: [(&str, HookPoint); 2] =

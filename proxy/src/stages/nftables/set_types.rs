@@ -55,6 +55,7 @@ fn type_of(fields: &[Field], family: Family) -> u32 {
         Field::Protocol | Field::Raw { len: 1, .. } | Field::Transport { len: 1, .. } => 12,
         Field::Port | Field::SourcePort | Field::Transport { len: 2, .. } => 13,
         Field::Transport { len: 16, .. } => 8,
+        Field::Priority => 23,
         _ if field.is_untyped() => 19,
         _ => family.pick(7, 8),
     };
@@ -62,27 +63,32 @@ fn type_of(fields: &[Field], family: Family) -> u32 {
 }
 
 /// A plain integer has no type that `nft` can name, so such a set must record the `typeof` expression it came from.
+/// A verdict map must have no such key, as `nft` 0.9.8 crashes at the record that its values would need.
 pub fn user_data(set: Set, family: Family) -> Vec<u8> {
     const KEY_BYTE_ORDER: u8 = 0;
     const VALUE_BYTE_ORDER: u8 = 1;
     const KEY_TYPEOF: u8 = 3;
     const VALUE_TYPEOF: u8 = 4;
-    const VERDICT: u32 = 1;
 
     let key = set.key(family);
     let needs_typeof = key.iter().any(|field| field.is_untyped());
     let describe = |order_tag, typeof_tag, fields: &[Field]| {
         // A lone address is big-endian; a concatenation has no byte order of its own.
-        let order = number(order_tag, if fields.len() == 1 { 2 } else { 0 });
+        let order = number(
+            order_tag,
+            if fields == [Field::Priority] {
+                1
+            } else if fields.len() == 1 {
+                2
+            } else {
+                0
+            },
+        );
         if needs_typeof { [order, record(typeof_tag, &typeof_expression(fields, family))].concat() } else { order }
     };
     let mut data = describe(KEY_BYTE_ORDER, KEY_TYPEOF, &key);
-    match set.values() {
-        Values::Fields(fields) => data.extend(describe(VALUE_BYTE_ORDER, VALUE_TYPEOF, fields)),
-        Values::Verdict if needs_typeof => {
-            data.extend(record(VALUE_TYPEOF, &[number(0, VERDICT), record(1, &[])].concat()))
-        }
-        _ => {}
+    if let Values::Fields(fields) = set.values() {
+        data.extend(describe(VALUE_BYTE_ORDER, VALUE_TYPEOF, fields));
     }
     data
 }
@@ -97,6 +103,7 @@ fn typeof_expression(fields: &[Field], family: Family) -> Vec<u8> {
     let numbers = |values: &[u32]| (0..).zip(values).flat_map(|(tag, value)| number(tag, *value)).collect();
     let (kind, body): (u32, Vec<u8>) = match fields {
         [Field::Protocol] => (META, numbers(&[libc::NFT_META_L4PROTO as u32])),
+        [Field::Priority] => (META, numbers(&[libc::NFT_META_PRIORITY as u32])),
         [Field::Port] => (PAYLOAD, numbers(&[11, 2])),
         [Field::SourcePort] => (PAYLOAD, numbers(&[11, 1])),
         [Field::Transport { offset, len }] => (PAYLOAD, numbers(&[0, 0, 3, offset * 8, len * 8])),

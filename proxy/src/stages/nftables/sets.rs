@@ -179,7 +179,10 @@ impl Set {
 
     /// Whether packets fill it, and not Fairlead.
     pub fn is_dynamic(self) -> bool {
-        matches!(self, Self::Affinity | Self::Clients | Self::Direct(DirectSet::Answers | DirectSet::Lease))
+        matches!(
+            self,
+            Self::Affinity | Self::Clients | Self::Direct(DirectSet::Answers | DirectSet::Lease | DirectSet::Misrouted)
+        )
     }
 }
 

@@ -43,6 +43,8 @@ pub enum Field {
         offset: u32,
         len: u32,
     },
+    /// The packet's traffic class. It carries a number from one lookup to the next.
+    Priority,
     /// The TTL, or the hop limit.
     Hops,
     /// IPv4's flags and fragment offset.
@@ -73,6 +75,7 @@ impl Field {
             | Self::TaggedSlot
             | Self::HashedSlot(..)
             | Self::SenderHash
+            | Self::Priority
             | Self::Row { .. }
             | Self::SteeredSlot(_) => 4,
         }
@@ -187,7 +190,7 @@ pub enum Statement {
     /// Whether the routing table calls the destination anything but unicast, such as local.
     IsNotUnicast,
     /// Whether the route to the source leaves by the interface that the packet came in by.
-    HasWayBack,
+    HasWayBack(bool),
     /// Whether conntrack can make nothing of it.
     IsInvalid(bool),
     HasMark(u32),

@@ -45,6 +45,7 @@ impl Printer {
             _ if is_untyped => self.field(*field),
             Field::Protocol => "inet_proto".into(),
             Field::Port => "inet_service".into(),
+            Field::Priority => "classid".into(),
             _ => self.0.pick("ipv4_addr", "ipv6_addr").into(),
         };
         let (kind, values) = match set.values() {
@@ -88,6 +89,7 @@ impl Printer {
                 Field::Protocol => Protocol::from_number(bytes[0])?.to_string(),
                 Field::Port | Field::SourcePort => u16::from_be_bytes(*bytes.first_chunk()?).to_string(),
                 Field::Slot(_) => u32::from_ne_bytes(*bytes.first_chunk()?).to_string(),
+                Field::Priority => class(u32::from_ne_bytes(*bytes.first_chunk()?)),
                 Field::Raw { .. } | Field::Hops => bytes[0].to_string(),
                 Field::Transport { len, .. } => {
                     format!("{:#x}", bytes[..*len as usize].iter().fold(0, |all, it| all << 8 | u128::from(*it)))
@@ -139,7 +141,7 @@ impl Printer {
             }
             Statement::IsForOtherHost => "meta pkttype != host".into(),
             Statement::IsNotUnicast => "fib daddr type != unicast".into(),
-            Statement::HasWayBack => "fib saddr . iif oif != 0".into(),
+            Statement::HasWayBack(has) => format!("fib saddr . iif oif {} 0", if *has { "!=" } else { "==" }),
             Statement::IsInvalid(is) => format!("ct state & invalid {} 0", if *is { "!=" } else { "==" }),
             Statement::Write(it, value) => format!("{} set {}", field(it), concatenate(self.values(&[*it], value))),
             Statement::IsIpv4 => "meta protocol ip".into(),
@@ -203,6 +205,7 @@ impl Printer {
                 format!("jhash {client} mod {} seed {seed:#x}{offset}", hashing.rows)
             }
             Field::Transport { offset, len } => format!("@th,{},{}", offset * 8, len * 8),
+            Field::Priority => "meta priority".into(),
             Field::Hops => self.0.pick("ip ttl", "ip6 hoplimit").into(),
             Field::FragmentBits => "ip frag-off".into(),
             Field::SenderHash => format!("jhash {ip} saddr mod {} seed {:#x}", u32::MAX, Direct::SEED),

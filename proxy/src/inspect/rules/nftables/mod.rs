@@ -29,7 +29,7 @@ const SET_KEY_LEN: u16 = 5;
 const SET_ELEMENTS: u16 = 3;
 
 /// Of these tables only the hooks are read.
-const PROXIES: [&str; 3] = ["fairlead", "fairlead-relay", "kube-proxy"];
+const PROXIES: [&str; 4] = ["fairlead", "fairlead-relay", "fairlead-tunnel", "kube-proxy"];
 
 /// Every IP table that is awake, apart from those `known`.
 pub fn read(known: &[(Option<Family>, String)]) -> Result<Vec<Table>, Error> {

@@ -18,18 +18,21 @@ const BEFORE_REASSEMBLY: i32 = -450;
 const BEFORE_CONNTRACK: i32 = -350;
 const AFTER_CONNTRACK: i32 = -190;
 /// After nat, and after firewalls' checks of the reverse path, which a probe must meet as a client's packet does.
-const AFTER_FILTERS: i32 = 50;
+pub(super) const AFTER_FILTERS: i32 = 50;
 const AFTER_SNAT: i32 = 102;
 
 const ANSWER_SECONDS: u32 = 3;
 const LEASE_SECONDS: u32 = 30;
+const MISROUTED_SECONDS: u32 = 600;
+/// A bit of the packet's priority that no other token has.
+const SUSPECT: u32 = 0x0001_0000;
 
 const INNER: &str = "direct-inner";
 const PORT: &str = "direct-port";
 const ARRIVED: &str = "direct-arrived";
 const OUTER: &str = "direct-outer";
 
-fn from_tunnel() -> Statement {
+pub(super) fn from_tunnel() -> Statement {
     InterfacePrefix(DEVICE_PREFIX.into())
 }
 
@@ -58,6 +61,26 @@ pub fn keep_token_for_probes(host: &Host) -> Option<Rule> {
         [vec![Interface(Device::First.name())], to_port(host.tunnel.as_ref()?, [is_node(Destination), RETURN])]
             .concat(),
     )
+}
+
+/// Passes a packet that may be a pod's, with a forged source or where pods cannot be told by theirs. A copy into the
+/// tunnel would take it past the node's check of its source, and past its NetworkPolicy.
+fn may_be_from_a_pod(host: &Host) -> Rule {
+    let test = if host.pods.is_some() { Some(HasWayBack(false)) } else { host.uplink.clone().map(NotInterfacePrefix) };
+    [NotInterfacePrefix(DEVICE_PREFIX.into())].into_iter().chain(test).collect()
+}
+
+/// For an entry chain: the tests that pass an outsider's flow which must not enter the tunnel. A Node has chosen this
+/// address as a backend, and would drop its own packet if that came back to it.
+pub fn tests_for_nat() -> [Rule; 2] {
+    [vec![NotInterfacePrefix(DEVICE_PREFIX.into()), is_node(Source)], vec![PriorityIs(SUSPECT, SUSPECT)]]
+}
+
+/// An entry chain cannot make this test, as the output hook leads there too.
+fn flag_suspects(host: &Host) -> Rule {
+    let note = Update(DirectSet::Misrouted.lookup(host.family), None, MISROUTED_SECONDS);
+    let is_new = vec![IsFirst, In(DirectSet::Frontends.lookup(host.family))];
+    [is_new, may_be_from_a_pod(host), vec![SetPriority(SUSPECT), note]].concat()
 }
 
 /// Without a tunnel they are the same chains, and let nothing in.
@@ -93,14 +116,15 @@ fn fragments(host: &Host) -> Vec<Rule> {
     let exceptions = [is_whole, from_tunnel(), IsLocal(Destination, true), is_node(Destination)];
     let [lease, fragments] = [DirectSet::Lease, DirectSet::Fragments].map(|set| set.lookup(host.family));
     let exceptions = exceptions.into_iter().chain(from_pod(host)).map(|test| vec![test, RETURN]);
-    exceptions.chain([vec![In(lease), Dispatch(fragments)]]).collect()
+    let forged = [may_be_from_a_pod(host), vec![RETURN]].concat();
+    exceptions.chain([forged, vec![In(lease), Dispatch(fragments)]]).collect()
 }
 
 /// What the tunnel may carry. It is judged before conntrack, which would know other flows too.
 fn inner(family: Family, tunnel: &Tunnel) -> Vec<Rule> {
     let is_in = |set: DirectSet| In(set.lookup(family));
     let mut rules = vec![vec![IsForOtherHost, DROP]];
-    // For the kernels that cannot have the table of ingress.rs.
+    // For the kernels that cannot have the table of tunnel_tables.rs.
     rules.extend((family == Family::V4).then(|| vec![ProtocolIs(Protocol::Udp), AllowFragmenting]));
     rules.push(vec![is_in(DirectSet::Frontends), RETURN]);
     rules.extend(of_errors(family, &[is_in(DirectSet::Quoted), RETURN]));
@@ -120,8 +144,14 @@ fn at_port(family: Family, tunnel: &Tunnel) -> Vec<Rule> {
 
 /// No nat chain sees these: an ICMP error, a FIN or a reset of a flow that this node does not know.
 fn invalid(host: &Host, options: DirectOptions) -> Vec<Rule> {
-    let mut rules = Vec::from_iter([IsInvalid(false)].into_iter().chain(from_pod(host)).map(|test| vec![test, RETURN]));
-    rules.extend(of_errors(host.family, &[Dispatch(DirectSet::Errors.lookup(host.family))]));
+    let mut rules = Vec::from_iter(from_pod(host).map(|test| vec![test, RETURN]));
+    rules.extend([
+        flag_suspects(host),
+        vec![IsInvalid(false), RETURN],
+        [may_be_from_a_pod(host), vec![RETURN]].concat(),
+    ]);
+    let [numbers, errors] = [DirectSet::Numbers, DirectSet::Errors].map(|set| set.lookup(host.family));
+    rules.extend(of_errors(host.family, &[Load(Field::Priority, numbers), Dispatch(errors)]));
     // Any other segment is out of the window of a connection that is here, and another node would reset it.
     let is_stray = if options.is_strict { tcp_flags(0x02, Equal, 0) } else { tcp_flags(0x05, Unequal, 0) };
     rules.push(is_stray.into_iter().chain([Dispatch(DirectSet::Strays.lookup(host.family))]).collect());
@@ -135,14 +165,15 @@ fn arrived(family: Family, tunnel: &Tunnel) -> Vec<Rule> {
     let answer =
         [vec![is_node(Destination)], gate::take_token(), vec![RouteCopy, own_source, RouteCopy, DROP]].concat();
     // A backend on the node itself may have the frontend's own address and port.
-    let is_backend =
-        vec![IsInvalid(false), In(DirectSet::Frontends.lookup(family)), IsLocal(Destination, true), RETURN];
-    vec![vec![IsTranslated(true), RETURN], to_port(tunnel, answer), is_backend]
+    let is_backend = vec![IsInvalid(false), In(DirectSet::Frontends.lookup(family)), IsLocal(Destination, true)];
+    // The guard of tunnel_tables.rs asks for the token.
+    let admit = |test: Rule| [test, vec![SetPriority(gate::TOKEN), RETURN]].concat();
+    vec![admit(vec![IsTranslated(true)]), to_port(tunnel, answer), admit(is_backend)]
 }
 
 /// Only a Node may reach this node's port. No forwarded packet may reach another's, as masquerade would make it ours.
 fn outer(family: Family, tunnel: &Tunnel) -> Vec<Rule> {
-    let admit = vec![Within(Destination, tunnel.own.address.into()), is_node(Source), HasWayBack, RETURN];
+    let admit = vec![Within(Destination, tunnel.own.address.into()), is_node(Source), HasWayBack(true), RETURN];
     let admit = family.holds(tunnel.own.address).then_some(admit);
     admit.into_iter().chain([vec![is_node(Destination), DROP], vec![IsNotUnicast, DROP]]).collect()
 }

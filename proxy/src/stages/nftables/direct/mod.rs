@@ -2,16 +2,17 @@
 
 mod fragments;
 mod hooks;
-mod ingress;
 mod port;
 mod readings;
 mod sets;
+mod tunnel_tables;
 
 pub use self::fragments::Gathering;
-pub use self::hooks::{hooked_chains, keep_token_for_probes};
+pub use self::hooks::{hooked_chains, keep_token_for_probes, tests_for_nat};
 pub use self::port::{Steering, elements};
 pub use self::readings::Answer;
 pub use self::sets::DirectSet;
+pub use self::tunnel_tables::TunnelTable;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DirectOptions {

@@ -147,7 +147,9 @@ pub fn elements(port: &ServicePort, emit: &mut impl FnMut(Element)) {
         let key = Packed::frontend(&FrontendKey::at(frontend, protocol));
         put(DirectSet::Frontends, key, Value::None);
         put(DirectSet::Quoted, key, Value::None);
-        put(DirectSet::Errors, key, goto("errors"));
+        let number = usize::from(frontend.port()) << 1 | usize::from(protocol == Protocol::Udp);
+        put(DirectSet::Numbers, key, Value::Data(Packed::default().slot(number)));
+        put(DirectSet::Errors, Packed::default().address(frontend.ip()).slot(number), goto("errors"));
         if protocol == Protocol::Tcp {
             put(DirectSet::Strays, key, goto("strays"));
         }

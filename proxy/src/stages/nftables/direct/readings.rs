@@ -37,6 +37,13 @@ impl Kernel {
         Ok(answers)
     }
 
+    /// Whether a client has of late gone by NAT because of the interface that it came by.
+    pub fn has_misrouted_clients(&mut self, family: Family) -> bool {
+        let mut found = false;
+        _ = self.dump_set(family, Set::Direct(DirectSet::Misrouted), |_, _| found = true);
+        found
+    }
+
     /// None, if the table is not there or has no direct return.
     pub fn direct_frontends(&mut self, family: Family) -> Vec<(SocketAddr, Protocol)> {
         let mut keys = Vec::new();

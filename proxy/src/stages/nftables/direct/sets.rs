@@ -19,7 +19,9 @@ pub enum DirectSet {
     Answering,
     /// Frontend to the chain that looks for a connection.
     Strays,
-    /// Quoted frontend to the same for an ICMP error.
+    /// Quoted frontend to a number for its protocol and port. A verdict map cannot have the quoted ones for its key.
+    Numbers,
+    /// Address and that number to the chain that looks for an ICMP error's flow.
     Errors,
     /// Address and protocol to the chain that sends fragments to one node.
     Fragments,
@@ -41,23 +43,30 @@ pub enum DirectSet {
     Answers,
     /// Has an element while probes come back, and so while the agent runs.
     Lease,
+    /// Has one while clients go by NAT because of the interface that they come by.
+    Misrouted,
 }
 
 impl DirectSet {
     pub const OF_ROWS: [Self; 5] = [Self::First, Self::Own, Self::Nat, Self::Start, Self::Next];
-    pub const SMALL: [Self; 8] = [
+    pub const SMALL: [Self; 9] = [
         Self::Nodes,
         Self::Frontends,
         Self::Quoted,
         Self::Answering,
         Self::Strays,
+        Self::Numbers,
         Self::Errors,
         Self::Fragments,
         Self::Doubts,
     ];
 
     pub fn all() -> impl Iterator<Item = Set> {
-        Self::SMALL.into_iter().chain(Self::OF_ROWS).chain([Self::Answers, Self::Lease]).map(Set::Direct)
+        Self::SMALL
+            .into_iter()
+            .chain(Self::OF_ROWS)
+            .chain([Self::Answers, Self::Lease, Self::Misrouted])
+            .map(Set::Direct)
     }
 
     pub fn name(self) -> String {
@@ -68,14 +77,15 @@ impl DirectSet {
         match self {
             Self::Nodes => vec![Destination],
             Self::Frontends | Self::Strays => KeyForm::Address.key(),
-            Self::Quoted | Self::Errors => [Source, Protocol, SourcePort].map(|it| it.quoted(family)).into(),
+            Self::Errors => vec![Destination, Priority],
+            Self::Quoted | Self::Numbers => [Source, Protocol, SourcePort].map(|it| it.quoted(family)).into(),
             Self::Answering => vec![Source, SourcePort, Transport { offset: PROBE_PROTOCOL_AT, len: 1 }],
             Self::Fragments => vec![Destination, Protocol],
             Self::First | Self::Own | Self::Nat | Self::Start | Self::Next => vec![Slot(2); 3],
             Self::Doubts => vec![Slot(2); 2],
             // `nft` 1.0.6 cannot load an update whose key exceeds 16 bytes.
             Self::Answers => vec![Transport { offset: PROBE_NUMBER_AT, len: 4 }, SenderHash],
-            Self::Lease => vec![Slot(1)],
+            Self::Lease | Self::Misrouted => vec![Slot(1)],
         }
     }
 
@@ -83,6 +93,7 @@ impl DirectSet {
         match self {
             Self::Strays | Self::Errors | Self::Fragments => Values::Verdict,
             Self::First | Self::Start | Self::Next => Values::Fields(&[Destination]),
+            Self::Numbers => Values::Fields(&[Priority]),
             Self::Nat => Values::Fields(&[Destination, Port]),
             _ => Values::None,
         }
