@@ -32,7 +32,7 @@ pub fn the_readmes_commands_swap_the_image() {
         site.debug_pod();
         site.manual("set image daemonset");
         site.is_served_by("kube-proxy", IPTABLES, &[]);
-        assert!(site.manual("fairlead explain").contains("kernel: agrees"));
+        assert!(site.manual("explain default/kubernetes").contains("kernel: agrees"));
         assert!(site.debug_pod().contains("10.97.0.1:80/tcp"));
     });
 }
