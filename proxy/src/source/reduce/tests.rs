@@ -159,3 +159,14 @@ fn wrong_annotations_are_few_short_warnings_and_the_right_ones_count() {
     assert!(flaws.is_empty() && warnings.len() == 9 && warnings.iter().all(|(_, it)| it.len() < 250), "{warnings:?}");
     assert!(warnings[0].1.ends_with("did you mean fairlead/shares?") && warnings[1].0 == Notice::INVALID_ANNOTATION);
 }
+
+#[test]
+fn the_tunnel_key_is_the_same_in_every_release_and_takes_the_machine_id() {
+    let key = |machine: &str| {
+        let node = json!({"metadata": {"name": "a", "uid": "u"}, "status": {"nodeInfo": {"machineID": machine}}});
+        tunnel_key(&serde_json::from_value(node).unwrap())
+    };
+    // The start of `printf fairlead-tunnel-1/a/u/m | sha256sum`.
+    assert_eq!(key("m"), [0x12, 0xc8, 0x18, 0x8e, 0x3a, 0x0c, 0x92, 0x27, 0x36, 0x13, 0xc1, 0x6c]);
+    assert_ne!(key("n"), key("m"));
+}

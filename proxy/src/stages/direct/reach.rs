@@ -124,6 +124,18 @@ mod tests {
     }
 
     #[test]
+    fn only_a_peer_in_use_turns_suspect_and_only_once() {
+        for (reach, expected) in [(Reach::Direct, vec![3]), (Reach::Unknown, vec![])] {
+            let mut prober = Prober::new(reach, Instant::now());
+            let suspect_at = (1..100).filter(|_| {
+                prober.probing(prober.due_at, PERIOD);
+                prober.has_turned_suspect()
+            });
+            assert_eq!(Vec::from_iter(suspect_at), expected);
+        }
+    }
+
+    #[test]
     fn a_long_pause_of_the_agent_loses_no_peer() {
         let mut prober = Prober::new(Reach::Direct, Instant::now());
         (0..3).for_each(|_| prober.probing(prober.due_at + Duration::from_secs(60), PERIOD));
