@@ -1,6 +1,6 @@
 //! The nftables table itself.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::support::*;
 
@@ -9,6 +9,7 @@ scenarios! {
     chains_do_not_grow_with_services: nftables_only().own_feature(),
     a_full_affinity_map_still_serves: nftables_only().own_feature(),
     a_table_of_another_layout_is_replaced: nftables_only().own_feature(),
+    no_packet_is_lost_while_maps_are_declared_anew: nftables_only().own_feature(),
     other_tables_are_left_alone_and_cost_nothing: nftables_only().own_feature(),
 }
 
@@ -84,4 +85,40 @@ fn other_tables_are_left_alone_and_cost_nothing(lab: &Lab<'_>) {
     lab.node1.sh("nft add chain ip other more; nft delete chain ip other more");
     holds_for(Duration::from_millis(600), "nothing is read back", || require(read_backs() == at_start, read_backs()));
     assert_eq!(lab.node1.sh("nft list table ip other"), before);
+}
+
+/// Each change of `--service-metrics` does that, as an upgrade from the first layout does.
+fn no_packet_is_lost_while_maps_are_declared_anew(lab: &Lab<'_>) {
+    let targets = lab.apply(lab.service("dns", Udp).to(&[&lab.b])).cluster().addresses;
+    drop(lab.start(&[]));
+    // A datagram that is dropped leaves no flow, so each one passes the rules, and the sender is nearly always in them.
+    let (v4, v6) = (lab.b.addresses[V4], lab.b.addresses[V6]);
+    lab.node1.nft(&format!(
+        "table inet tally {{\n counter translated {{}}\n chain out {{\n type filter hook postrouting priority 0\n \
+         ip daddr {v4} ct status dnat counter name translated drop\n \
+         ip6 daddr {v6} ct status dnat counter name translated drop\n }}\n}}"
+    ));
+    let sockets = Vec::from_iter(targets.iter().map(|at| (lab.node1.client_socket(None, *at, Udp), (*at).into())));
+    let (mut sent, deadline) = (0, Instant::now() + stretched(Duration::from_secs(60)));
+    std::thread::scope(|scope| {
+        let restarts = scope.spawn(|| {
+            for flags in [&["--service-metrics"][..], &[]].into_iter().cycle().take(16) {
+                assert!(lab.start(flags).stop().success());
+            }
+        });
+        while !restarts.is_finished() && Instant::now() < deadline {
+            sockets.iter().for_each(|(socket, target)| _ = socket.send_to(b"?", target));
+            sent += sockets.len();
+        }
+    });
+    let counted = lab.node1.sh("nft list counter inet tally translated");
+    assert!(counted.contains(&format!("packets {sent} ")), "{sent} were sent: {counted}");
+
+    // An agent that was killed meanwhile leaves a copy, which is no reason to replace the table.
+    let outline = || lab.node1.sh("nft --handle --terse list table ip fairlead | grep -E '^table|-copy'");
+    let before = outline();
+    lab.node1.nft("add set ip fairlead address-frontends-copy { type ipv4_addr; }");
+    assert_ne!(outline(), before);
+    let _proxy = lab.start(&[]);
+    assert_eq!(outline(), before);
 }

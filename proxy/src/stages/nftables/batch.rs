@@ -17,7 +17,7 @@ use super::ffi::{self, Custom, Encoder};
 use super::kernel::{nfta, request};
 use super::ranges;
 use super::set_types::{Declaration, len_of, user_data};
-use super::sets::{AFFINITY_CAPACITY, Element, Set, Value, Values};
+use super::sets::{AFFINITY_CAPACITY, Element, Set, SetNames, Value, Values};
 use super::syntax::{Chain, HookPoint, Statement, Verdict};
 
 /// The user data of each rule: [`SIGNED`], and a record with a hash of the rule. So a start, too, can tell that a chain
@@ -73,6 +73,7 @@ pub struct Batch {
     pub counts: bool,
     /// Whether each element goes in a message of its own, so that a refusal names it.
     pub is_itemised: bool,
+    pub names: SetNames,
     pub family: Family,
     table_name: &'static str,
     table: Rc<nftnl::Table>,
@@ -97,6 +98,7 @@ impl Batch {
             parts,
             counts: false,
             is_itemised: false,
+            names: SetNames::default(),
         }
     }
 
@@ -126,7 +128,7 @@ impl Batch {
 
     /// Before anything that is declared later.
     pub fn delete_set(&mut self, set: Set) {
-        self.delete_set_in(Section::Declarations, &set.name());
+        self.delete_set_in(Section::Declarations, &self.names.of(set));
     }
 
     pub fn delete_set_at_the_end(&mut self, name: &str) {
@@ -152,7 +154,7 @@ impl Batch {
 
     pub fn add_set(&mut self, set: Set) {
         let declaration = Declaration::of(set, self.family, self.counts);
-        let mut object = set_object(self.table_name, set)
+        let mut object = set_object(self.table_name, &self.names.of(set))
             .with(NFTNL_SET_ID, U32(self.parts.len() as u32))
             .with(NFTNL_SET_FLAGS, U32(declaration.flags))
             .with(NFTNL_SET_KEY_TYPE, U32(declaration.key_type))
@@ -279,7 +281,7 @@ impl Batch {
     fn encode_rule(&mut self, chain: &str, statements: &[Statement]) -> Signature {
         let chain = nftnl::Chain::new(c_string(chain), &self.table);
         let mut rule = nftnl::Rule::new(&chain);
-        compile(self.family, statements, &mut rule);
+        compile(self.family, &self.names, statements, &mut rule);
         let message = self.encoder.message(&rule, self.parts.len() as u32, MsgType::Add);
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&message[size_of::<libc::nlmsghdr>()..]);
         *[&SIGNED[..], &[0xf2, 6], &hash.to_ne_bytes()].concat().first_chunk().expect("it is longer")
@@ -312,7 +314,7 @@ impl Batch {
             object.attach(COUNTER);
         }
         let (key, table) = ((element.set, adding), self.table_name);
-        let elements = self.waiting.entry(key).or_insert_with(|| set_object(table, element.set));
+        let elements = self.waiting.entry(key).or_insert_with(|| set_object(table, &self.names.of(element.set)));
         elements.push(object);
         if (elements.is_full() || self.is_itemised)
             && let Some(elements) = self.waiting.remove(&key)
@@ -359,6 +361,6 @@ fn budget(packets: u32) -> [(u32, ffi::Attribute<'static>); 3] {
     [(NFTNL_EXPR_LIMIT_RATE, U64(1)), (NFTNL_EXPR_LIMIT_UNIT, U64(3600)), (NFTNL_EXPR_LIMIT_BURST, U32(packets))]
 }
 
-fn set_object(table: &str, set: Set) -> ffi::Set {
-    ffi::Set::new().with(NFTNL_SET_TABLE, Text(table)).with(NFTNL_SET_NAME, Text(&set.name()))
+fn set_object(table: &str, name: &str) -> ffi::Set {
+    ffi::Set::new().with(NFTNL_SET_TABLE, Text(table)).with(NFTNL_SET_NAME, Text(name))
 }

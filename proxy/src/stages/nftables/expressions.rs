@@ -14,7 +14,7 @@ use super::batch::c_string;
 use super::draw::FIRST_STEERED_SLOT;
 use super::ffi::Attribute::{self, Text, U8, U32, U64};
 use super::ffi::Custom;
-use super::sets::{Packed, Values};
+use super::sets::{Packed, SetNames, Values};
 use super::syntax::{Field, Lookup, Relation, Statement, Verdict, address_offsets, netmask};
 use super::tags;
 
@@ -40,8 +40,8 @@ const NAT_RANDOM_FULLY: u32 = 1 << 4;
 const CSUM_L4_PSEUDO_HEADER: u32 = 1;
 const IPV4_CHECKSUM_OFFSET: u32 = 10;
 
-pub fn compile(family: Family, statements: &[Statement], rule: &mut Rule<'_>) {
-    let mut compiler = Compiler { family, rule };
+pub fn compile(family: Family, names: &SetNames, statements: &[Statement], rule: &mut Rule<'_>) {
+    let mut compiler = Compiler { family, names, rule };
     statements.iter().for_each(|statement| compiler.statement(statement));
 }
 
@@ -55,6 +55,7 @@ fn code(constant: i32) -> Attribute<'static> {
 
 struct Compiler<'a, 'rule> {
     family: Family,
+    names: &'a SetNames,
     rule: &'a mut Rule<'rule>,
 }
 
@@ -449,14 +450,14 @@ impl Compiler<'_, '_> {
         self.load(key, REGISTER);
         self.add(
             c"lookup",
-            [(NFTNL_EXPR_LOOKUP_SREG, U32(REGISTER)), (NFTNL_EXPR_LOOKUP_SET, Text(&set.name())), mode],
+            [(NFTNL_EXPR_LOOKUP_SREG, U32(REGISTER)), (NFTNL_EXPR_LOOKUP_SET, Text(&self.names.of(*set))), mode],
         );
     }
 
     fn dynset(&mut self, operation: i32, Lookup(key, set): &Lookup, value: Option<Field>, seconds: Option<u32>) {
         let value_register = self.load(key, REGISTER);
         self.load(value.as_slice(), value_register);
-        let name = set.name();
+        let name = self.names.of(*set);
         let attributes = [
             (NFTNL_EXPR_DYNSET_OP, code(operation)),
             (NFTNL_EXPR_DYNSET_SET_NAME, Text(&name)),

@@ -14,7 +14,7 @@ use super::contents::{Contents, Stickies};
 use super::crawl::Crawl;
 use super::kernel::Outline;
 use super::set_types::Declaration;
-use super::sets::{Element, Packed, Set};
+use super::sets::{Element, Packed, Set, SetNames};
 use super::survey::Affinities;
 use super::{Error, Kernel, Options, TABLE, sources};
 
@@ -123,7 +123,8 @@ impl Snapshot {
             None => set == Set::AllowedSources || Set::optional().any(|it| it == set),
         };
         let sets = || Set::all().chain(Set::optional());
-        let known = Vec::from_iter(sets().map(Set::name).chain(sources::former_sets()));
+        let known =
+            Vec::from_iter(sets().flat_map(|set| [set.name(), SetNames::stand_in(set)]).chain(sources::former_sets()));
         // A hook cannot be changed in place.
         let fixed = chains::fixed(&self.host, self.options, &[]);
         let hook = |name: &String| {

@@ -11,7 +11,7 @@ use super::contents::Contents;
 use super::direct::DirectSet;
 use super::edits::{Edits, Journal};
 use super::read_back::{Differences, Found};
-use super::sets::{Element, Set};
+use super::sets::{Element, Set, SetNames};
 use super::{Error, Kernel, Nftables, TABLE, sources};
 use crate::stages::Repair;
 
@@ -74,7 +74,8 @@ impl Nftables {
         let is_missing = |set: &Set| !outline.sets.contains_key(&set.name()) && !kernel.has_set(family, &set.name());
         contents.sets().filter(is_missing).for_each(|set| edits.add_set(set));
         let switched_off = DirectSet::all().filter(|_| self.options.direct.is_none()).map(Set::name);
-        let unused = sources::former_sets().into_iter().chain(switched_off);
+        let stand_ins = Set::all().chain(Set::optional()).map(SetNames::stand_in);
+        let unused = sources::former_sets().into_iter().chain(switched_off).chain(stand_ins);
         unused.filter(|name| outline.sets.contains_key(name)).for_each(|name| edits.delete_set(&name));
         let ranges = HashSet::<_>::from_iter(found.missing.iter().filter(|it| it.set == Set::AllowedSources));
         for element in found.unwanted.iter().map(|(set, key)| Element::member(*set, *key)) {

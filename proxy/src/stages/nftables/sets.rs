@@ -322,3 +322,17 @@ impl Element {
         Self::member(set, Packed::default().address(address))
     }
 }
+
+/// Lists the sets for which a copy under another name stands in, while they are declared anew.
+#[derive(Default)]
+pub struct SetNames(pub Vec<Set>);
+
+impl SetNames {
+    pub fn of(&self, set: Set) -> String {
+        if self.0.contains(&set) { Self::stand_in(set) } else { set.name() }
+    }
+
+    pub fn stand_in(set: Set) -> String {
+        set.name() + "-copy"
+    }
+}
