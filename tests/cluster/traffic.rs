@@ -2,7 +2,8 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -60,14 +61,21 @@ fn kept_connections(client: &Host, target: &Target) -> Check<'static> {
     })
 }
 
-fn pinned_udp(client: &Host, address: SocketAddr, backends: Backends) -> Check<'static> {
+/// A reply is lost if it comes in the instant in which its flow moves. That is so rare that all flows together may lose one.
+fn pinned_udp(client: &Host, address: SocketAddr, backends: Backends, has_lost: Arc<AtomicBool>) -> Check<'static> {
     let flow = PinnedUdp::open(client, &Target { addresses: vec![address], protocol: Udp });
     flow.0[0].set_read_timeout(Some(stretched(ANSWER))).expect("a socket");
-    let mut first = None;
+    let mut last = None::<Outcome>;
     Check::new(format!("pinned UDP from {} to {address}", client.name), move || {
-        let outcome = flow.ask().remove(0);
+        let mut outcome = flow.ask().remove(0);
+        if outcome == Outcome::Silent && backends == Backends::Move && !has_lost.swap(true, Ordering::Relaxed) {
+            outcome = flow.ask().remove(0);
+            let has_moved = last.as_ref().is_some_and(|it| it.backend() != outcome.backend());
+            require(has_moved, ("a reply was lost without a move", &outcome))?;
+        }
         is_from(&outcome, "web-")?;
-        require(backends == Backends::Move || *first.get_or_insert(outcome.clone()) == outcome, (&first, outcome))
+        let before = last.replace(outcome.clone());
+        require(backends == Backends::Move || before.as_ref().is_none_or(|it| *it == outcome), (before, outcome))
     })
 }
 
@@ -116,10 +124,13 @@ impl Site {
     pub fn traffic(&self, backends: Backends) -> Vec<Check<'_>> {
         let (web, steady) = (&self.application.web, &self.application.steady);
         let (mut checks, node1) = (self.new_connections(), self.cluster.nodes()[0]);
+        let has_lost = Arc::<AtomicBool>::default();
         let inside = self.inside().map(|client| (client, steady.cluster(), web.cluster()));
         for (client, kept, pinned) in inside.chain([(&self.cluster.outside, steady.balancer(), web.node_port(node1))]) {
             checks.push(kept_connections(client, &kept));
-            checks.extend(pinned.addresses.into_iter().map(|address| pinned_udp(client, address, backends)));
+            checks.extend(
+                pinned.addresses.into_iter().map(|address| pinned_udp(client, address, backends, has_lost.clone())),
+            );
         }
         let address = web.cluster_ips()[Family::V4];
         checks.extend(self.inside().map(|client| {
