@@ -169,7 +169,11 @@ fn services_that_come_and_go_leave_nothing(lab: &Lab<'_>) {
     };
     for round in 0..warm_up {
         turn(round);
-        proxy.metrics();
+        // The rules answer before the NodePorts are held again, so a count taken in between lacks their descriptors.
+        eventually("the whole change is written", || {
+            let pending = proxy.metrics().sum("kubeproxy_sync_proxy_rules_service_changes_pending");
+            require(pending == 0.0, pending)
+        });
     }
     let warm = usage();
     (warm_up..warm_up + rounds).for_each(turn);
