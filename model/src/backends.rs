@@ -26,7 +26,7 @@ pub(super) struct Candidates<'a>(Vec<(SocketAddr, &'a Endpoint, Group)>, Option<
 
 impl<'a> Candidates<'a> {
     pub fn gather(slices: &'a [Arc<Slice>], groups: &Groups<'a>, port: &Port) -> Self {
-        let mut found = Vec::new();
+        let mut found = Vec::<(SocketAddr, _, _)>::with_capacity(slices.iter().map(|it| it.endpoints.len()).sum());
         for (index, slice) in slices.iter().enumerate() {
             let group = |at: usize| groups.0.get(index).map_or(0, |groups| groups[at]);
             let named = &slice.ports[slice.ports.partition_point(|it| it.name < port.name)..];
@@ -40,21 +40,18 @@ impl<'a> Candidates<'a> {
             }
         }
         // Of twins the liveliest stays, so a dying pod never hides the new owner of its address.
-        found.sort_unstable_by_key(|&(backend, it, group)| {
-            (backend, it.terminating, !it.ready, !it.serving, !it.local, it, group)
-        });
+        // Each slice is sorted already, and this sort makes use of that.
+        let rank =
+            |&(_, it, group): &(_, &'a Endpoint, _)| (it.terminating, !it.ready, !it.serving, !it.local, it, group);
+        found.sort_by(|left, right| left.0.cmp(&right.0).then_with(|| rank(left).cmp(&rank(right))));
         found.dedup_by_key(|(backend, ..)| *backend);
         Self(found, groups.1)
     }
 
     /// Ready endpoints that pass the hints, or else every one that is serving while it terminates.
     pub fn cluster(&self, zone: Option<&str>, node_hints: bool, min_nearby: usize) -> Box<[SocketAddr]> {
-        let for_zone = |endpoint: &Endpoint| {
-            let hints = &endpoint.zone_hints;
-            (!hints.is_empty()).then(|| hints.iter().any(|hint| Some(&**hint) == zone))
-        };
         self.for_this_node(node_hints, min_nearby)
-            .or_else(|| self.hinted(min_nearby, for_zone))
+            .or_else(|| self.hinted(min_nearby, |endpoint| endpoint.zone_hints.name(zone)))
             .unwrap_or_else(|| self.anywhere())
     }
 

@@ -1,6 +1,7 @@
 //! Who gets an address and port that several Services ask for. Every node comes to the same answer.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::frontends::wanted;
 use super::net::{Family, PerFamily};
@@ -24,7 +25,7 @@ impl Claim {
 
 /// Each key's claims are kept sorted.
 #[derive(Debug, Default)]
-pub(super) struct Claims(PerFamily<HashMap<FrontendKey, Vec<Claim>>>);
+pub(super) struct Claims(PerFamily<HashMap<FrontendKey, SmallVec<[Claim; 1]>>>);
 
 impl Claims {
     /// Calls `affected` with the Services that may now have lost a key, or face a new winner.
@@ -32,7 +33,7 @@ impl Claims {
         for family in Family::ALL {
             for (key, kind, _) in wanted(service, family) {
                 let claim = Claim::new(name, service, kind);
-                let claims = self.0[family].entry(key).or_insert_with(|| Vec::with_capacity(1));
+                let claims = self.0[family].entry(key).or_default();
                 let place = claims.partition_point(|other| *other < claim);
                 if place == 0 {
                     claims.iter().for_each(|other| affected(&other.service));

@@ -56,7 +56,14 @@ impl ServicePort {
         self.backends().chain(self.listeners_in_use())
     }
 
-    /// The same, without the relay's listeners.
+    /// Those of them that a `later` version does not keep.
+    pub fn servers_lost(&self, later: &Self) -> impl Iterator<Item = SocketAddr> {
+        let changed = self.pool.differences(&later.pool).into_iter();
+        let backends = changed.filter(|(_, [before, _])| before.is_some_and(|it| it != State::Ejected)).map(|it| it.0);
+        backends.chain(self.listeners_in_use()).filter(|server| !later.keeps(*server))
+    }
+
+    /// Its servers, without the relay's listeners.
     pub fn backends(&self) -> impl Iterator<Item = SocketAddr> {
         self.pool.all().filter(|(_, state)| *state != State::Ejected).map(|(backend, _)| backend)
     }

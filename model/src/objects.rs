@@ -5,19 +5,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use arcstr::ArcStr;
 use ipnet::IpNet;
 
 use super::names::{Names, Roster};
 use super::net::{Family, PerFamily, Protocol};
 use super::{Annotations, TunnelKey};
 
-/// An object's namespace and name.
+/// An object's namespace and name. It is a key in many tables, so it is one word.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Name(Arc<str>);
+pub struct Name(ArcStr);
 
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self(format!("{namespace}/{name}").into())
+        Self([namespace, "/", name].concat().into())
     }
 
     pub fn namespace(&self) -> &str {
@@ -99,7 +100,7 @@ pub struct Service {
     pub created: Option<i64>,
     pub cluster_ips: PerFamily<Option<IpAddr>>,
     /// Sorted, as are the other lists here.
-    pub ports: Box<[Port]>,
+    pub ports: Arc<[Port]>,
     pub external_ips: Box<[IpAddr]>,
     pub balancer_ips: Box<[IpAddr]>,
     pub source_ranges: Box<[IpNet]>,
@@ -113,7 +114,7 @@ pub struct Service {
     pub annotations: Option<Box<Annotations>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Port {
     pub name: Arc<str>,
     pub protocol: Protocol,
@@ -133,7 +134,7 @@ pub struct Slice {
     pub service: Name,
     pub family: Family,
     /// Sorted.
-    pub ports: Box<[Port]>,
+    pub ports: Arc<[Port]>,
     pub endpoints: Box<[Endpoint]>,
     pub roster: Roster,
 }
@@ -153,7 +154,22 @@ pub struct Endpoint {
     pub local: bool,
     /// Whether its node hints name this node, if it has any.
     pub hinted_here: Option<bool>,
-    pub zone_hints: Box<[Box<str>]>,
+    pub zone_hints: ZoneHints,
+}
+
+/// One word, as most endpoints have none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ZoneHints(Option<Box<Box<[Box<str>]>>>);
+
+impl ZoneHints {
+    pub fn new(zones: Box<[Box<str>]>) -> Self {
+        Self((!zones.is_empty()).then(|| zones.into()))
+    }
+
+    /// `None` without any.
+    pub fn name(&self, zone: Option<&str>) -> Option<bool> {
+        self.0.as_ref().map(|zones| zones.iter().any(|it| Some(&**it) == zone))
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]

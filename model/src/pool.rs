@@ -115,25 +115,53 @@ impl Pool {
 
     /// Leaves as many backends as it can in the slots that they had `before`, so that little has to be written.
     pub(crate) fn keep_slots(&mut self, before: &Self) {
+        let moves = &mut Vec::with_capacity(before.backends.len());
+        before.pair_with(self, |[was, is]| moves.extend(was.map(|_| is)));
         for list in List::ALL {
             if self.hashing(list).is_none() {
                 self.slots[list as usize] =
-                    self.arranged(&self.slots[list as usize], before, &before.slots[list as usize]);
+                    self.arranged(&self.slots[list as usize], moves, &before.slots[list as usize]);
             }
-            let rows = self.arranged(self.steered_rows(list), before, before.steered_rows(list));
+            let rows = self.arranged(self.steered_rows(list), moves, before.steered_rows(list));
             self.balance.iter_mut().for_each(|it| it.steering[list as usize].0.clone_from(&rows));
         }
     }
 
-    /// The same as `slots`, in an order close to that of `former`, which are of the pool `before`.
-    fn arranged(&self, slots: &[u32], before: &Self, former: &[u32]) -> Box<[u32]> {
+    /// The backends whose state is another in a `later` pool, by address, with both states.
+    pub fn differences(&self, later: &Self) -> Vec<(SocketAddr, [Option<State>; 2])> {
+        let mut found = Vec::new();
+        self.pair_with(later, |places| {
+            let backends = [places[0].map(|at| &self.backends[at]), places[1].map(|at| &later.backends[at])];
+            let states = backends.map(|it| it.map(|backend| backend.state));
+            if states[0] != states[1] {
+                found.extend(backends[0].or(backends[1]).map(|backend| (backend.address(), states)));
+            }
+        });
+        found
+    }
+
+    /// Visits the positions of each backend in this pool and in the other. Both are sorted, so that takes one pass.
+    fn pair_with(&self, other: &Self, mut visit: impl FnMut([Option<usize>; 2])) {
+        let (mut here, mut there) = (0, 0);
+        loop {
+            let order = match (self.backends.get(here), other.backends.get(there)) {
+                (None, None) => return,
+                (Some(own), Some(theirs)) => (own.ip, own.port).cmp(&(theirs.ip, theirs.port)),
+                (own, _) => own.is_none().cmp(&own.is_some()),
+            };
+            visit([order.is_le().then_some(here), order.is_ge().then_some(there)]);
+            (here, there) = (here + usize::from(order.is_le()), there + usize::from(order.is_ge()));
+        }
+    }
+
+    /// The same as `slots`, in an order close to that of `former`, whose positions `moves` turns into this pool's.
+    fn arranged(&self, slots: &[u32], moves: &[Option<usize>], former: &[u32]) -> Box<[u32]> {
         if slots.is_empty() {
             return Box::default();
         }
         let (mut unplaced, mut kept) = (self.count_by_position(slots), vec![None; slots.len()]);
         for (slot, was) in kept.iter_mut().zip(former) {
-            if let Some(position) = before.address(*was).and_then(|it| self.position(it)).filter(|at| unplaced[*at] > 0)
-            {
+            if let Some(position) = moves.get(*was as usize).copied().flatten().filter(|at| unplaced[*at] > 0) {
                 *slot = Some(position as u32);
                 unplaced[position] -= 1;
             }

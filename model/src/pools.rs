@@ -39,8 +39,10 @@ impl<'a> Pools<'a> {
         let terms = self.planner.terms;
         let ejected = eject(&lists, failing);
         let of_lists = |lists: Lists| {
-            let state =
-                |backend, endpoint: &Endpoint| match lists.each_ref().map(|it| it.binary_search(&backend).is_ok()) {
+            // The candidates come in the order of the lists.
+            let mut rests = lists.each_ref().map(|list| list.iter().peekable());
+            let mut state =
+                |backend, endpoint: &Endpoint| match rests.each_mut().map(|it| it.next_if_eq(&&backend).is_some()) {
                     _ if ejected.contains(&backend) => Some(State::Ejected),
                     // Only UDP flows are ever moved, so elsewhere a change in who is draining is no change.
                     [false, false] if id.protocol != Protocol::Udp => None,

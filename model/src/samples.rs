@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::objects::{Content, Endpoint, Node, Port, Service, Slice};
+use crate::objects::{Content, Endpoint, Node, Port, Service, Slice, ZoneHints};
 use crate::{
     Algorithm, Annotations, Detector, Dialect, Family, Kind, Name, Object, PerFamily, PortRanges, Protocol, Roster,
     Settings, Share, Shares,
@@ -33,7 +33,7 @@ fn object(kind: Kind, name: &str, content: Content) -> Object {
 }
 
 /// Port 0 is TCP's 80, port 1 is UDP's 81, and so on by turns.
-fn ports(count: u16) -> Box<[Port]> {
+fn ports(count: u16) -> Arc<[Port]> {
     let port = |index: u16| Port {
         name: format!("p{index:05}").into(),
         protocol: if index.is_multiple_of(2) { Protocol::Tcp } else { Protocol::Udp },
@@ -44,7 +44,7 @@ fn ports(count: u16) -> Box<[Port]> {
 }
 
 pub fn endpoint(address: IpAddr) -> Endpoint {
-    let zone_hints = Box::default();
+    let zone_hints = ZoneHints::default();
     Endpoint { address, ready: true, serving: true, terminating: false, local: false, hinted_here: None, zone_hints }
 }
 
@@ -80,7 +80,7 @@ pub fn random(mut below: impl FnMut(u8) -> u8) -> Object {
         2 => object(Kind::EndpointSlice, &format!("e{}", below(6)), Content::Absent),
         3..6 => service(&owner, [10, 96, 0, 1 + below(5)].into(), 1 + u16::from(below(2)), |service| {
             service.created = Some(below(2).into());
-            service.ports[0].node_port = Some(30_000 + u16::from(below(3)));
+            Arc::make_mut(&mut service.ports)[0].node_port = Some(30_000 + u16::from(below(3)));
             service.external_ips = [[10, 96, 0, 1 + below(7)].into()].into();
             service.balancer_ips = [[198, 51, 100, below(3)].into()].into();
             let range = |index| ipnet::IpNet::new_assert([192, 0, 2 * index, 0].into(), 24 + index);
@@ -107,7 +107,7 @@ pub fn random(mut below: impl FnMut(u8) -> u8) -> Object {
                 serving: below(2) == 0,
                 terminating: below(2) == 0,
                 local: below(2) == 0,
-                zone_hints: [format!("z{}", below(2)).into()].into(),
+                zone_hints: ZoneHints::new([format!("z{}", below(2)).into()].into()),
                 ..endpoint([10, 0, 0, 1 + below(6)].into())
             }));
             slice(&format!("e{}", below(6)), &owner, 2, endpoints)

@@ -1,11 +1,13 @@
 //! The known objects, what was last planned from them, and the difference.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
+use smallvec::SmallVec;
 
 use super::balance::{Memory, Tally, Terms};
 use super::claims::Claims;
@@ -62,7 +64,7 @@ pub struct Delta {
 #[derive(Debug, Default)]
 struct Entry {
     service: Option<Arc<Service>>,
-    slices: Vec<(Name, Arc<Slice>)>,
+    slices: SmallVec<[(Name, Arc<Slice>); 1]>,
     /// Sorted by id.
     planned: PerFamily<Box<[Arc<ServicePort>]>>,
 }
@@ -109,22 +111,22 @@ impl Model {
             range_claims: RangeClaims::default(),
             wants_all_nodes: false,
             is_complete: false,
-            entries: HashMap::new(),
-            slice_owners: HashMap::new(),
+            entries: HashMap::default(),
+            slice_owners: HashMap::default(),
             claims: Claims::default(),
             node: OwnNode::default(),
             node_notices: Vec::new(),
             other_nodes: Default::default(),
-            changed_nodes: HashSet::new(),
+            changed_nodes: HashSet::default(),
             service_cidrs: BTreeMap::new(),
             local_addresses: Vec::new(),
-            failing: HashMap::new(),
+            failing: HashMap::default(),
             memory: Memory::default(),
-            listed: HashSet::new(),
-            unseen: HashMap::new(),
-            dirty: HashMap::new(),
-            flaws: HashMap::new(),
-            service_notices: HashMap::new(),
+            listed: HashSet::default(),
+            unseen: HashMap::default(),
+            dirty: HashMap::default(),
+            flaws: HashMap::default(),
+            service_notices: HashMap::default(),
             delta: Delta::default(),
         }
     }
@@ -164,6 +166,33 @@ impl Model {
         }
         self.is_complete |=
             self.listed.len() == Kind::ALL.len() && (!self.wants_all_nodes || self.has_all_nodes.is_some());
+    }
+
+    /// The same, for a caller that begins from [`Self::ports`] and not from the first changes.
+    ///
+    /// While the lists arrive, a usual Service is planned as soon as it has a slice. Another slice undoes that.
+    pub fn apply_and_plan_ahead(&mut self, update: Update) {
+        let service = match &update {
+            _ if self.is_complete || !self.listed.contains(&Kind::Node) => None,
+            Update::Object(Object { content: Content::Service(_), name, .. }) => Some(name.clone()),
+            Update::Object(Object { content: Content::Slice(slice), .. }) => Some(slice.service.clone()),
+            _ => None,
+        };
+        self.apply(update);
+        let Some(name) = service.filter(|name| self.dirty.contains_key(name)) else { return };
+        let Some(entry) = self.entries.get_mut(&name) else { return };
+        // The slots of a first plan are in the order of the addresses, as a restart expects to find them.
+        entry.planned = PerFamily::default();
+        // What the others ask for begins with their first plan.
+        let is_usual = |service: &Arc<Service>| {
+            let terms = Terms::new(service, &self.settings, |_, _| {});
+            terms.algorithm == Algorithm::Random && terms.slow_start.is_none() && !terms.is_direct
+        };
+        if entry.slices.len() == 1 && entry.service.as_ref().is_some_and(is_usual) {
+            self.dirty.remove(&name);
+            self.plan_again(&name);
+            Family::ALL.into_iter().for_each(|family| self.delta.changes[family].clear());
+        }
     }
 
     /// The next [`Self::settle`] goes by this time.
@@ -275,7 +304,7 @@ impl Model {
     }
 
     pub(super) fn objects_of(&self, name: &Name) -> (Option<&Service>, &[(Name, Arc<Slice>)]) {
-        self.entries.get(name).map_or((None, &[]), |entry| (entry.service.as_deref(), &entry.slices))
+        self.entries.get(name).map_or((None, &[]), |entry| (entry.service.as_deref(), &entry.slices[..]))
     }
 
     /// Everything that is wrong with the objects now.
@@ -368,10 +397,7 @@ impl Model {
         }
         if let Some(slice) = slice {
             let owner = slice.service.clone();
-            let slices = &mut self.entries.entry(owner.clone()).or_default().slices;
-            // Most Services have one slice, and a default Vec would reserve four.
-            slices.reserve_exact(1);
-            slices.push((name.clone(), slice));
+            self.entries.entry(owner.clone()).or_default().slices.push((name.clone(), slice));
             self.slice_owners.insert(name, owner.clone());
             touched = Some(owner);
         }

@@ -1,8 +1,10 @@
 //! What one address family's stages are to carry out. They all read this, and none asks another.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::{Change, FrontendKey, Host, Name, PortId, Protocol, RangeKeys, Relay, ServicePort};
 

@@ -69,7 +69,9 @@ fn only_flows_that_can_move_are_forgotten() {
     let [ready, draining, gone] = [1, 2, 3].map(|host| IpAddr::from([10, 0, 0, host]));
     let endpoints =
         [samples::endpoint(ready), Endpoint { ready: false, terminating: true, ..samples::endpoint(draining) }];
-    let service = samples::service("web", CLUSTER_IP.into(), 2, |it| it.ports[1].node_port = Some(30_000));
+    let service = samples::service("web", CLUSTER_IP.into(), 2, |it| {
+        std::sync::Arc::make_mut(&mut it.ports)[1].node_port = Some(30_000)
+    });
     let table = settled([service, samples::slice("web", "web", 2, endpoints)]).table(Family::V4);
     let udp = |destination: &str, server| Flow {
         protocol: Protocol::Udp,
@@ -142,5 +144,26 @@ fn a_service_past_the_limits_is_cut_down_and_named() {
             assert_eq!((port.frontends.len(), port.pool.count(List::Cluster)), (513, 15));
             assert!(port.pool.serving().any(|backend| backend.ip() == local.address));
         }
+    }
+}
+
+#[test]
+fn planning_ahead_changes_no_first_plan() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..400 {
+        let drawn = (0..12).map(|_| samples::random(|bound| random.u8(..bound)));
+        let objects = BTreeMap::from_iter(drawn.map(|it| ((it.kind, it.name.clone()), it)));
+        let (nodes, mut others): (Vec<_>, Vec<_>) = objects.into_values().partition(|it| it.kind == Kind::Node);
+        random.shuffle(&mut others);
+        let [ahead, at_once] = [Model::apply_and_plan_ahead, Model::apply].map(|apply| {
+            let mut model = Model::new(samples::settings());
+            let updates = nodes.iter().cloned().map(Update::Object).chain([Update::ListFinished(Kind::Node)]);
+            let updates = updates.chain(others.iter().cloned().map(Update::Object));
+            updates.chain(Kind::ALL.map(Update::ListFinished)).for_each(|update| apply(&mut model, update));
+            model.settle();
+            let ports = BTreeMap::from_iter(model.ports(Family::V4).map(|it| (it.id.clone(), it.clone())));
+            (ports, BTreeSet::from_iter(model.notices().cloned()))
+        });
+        assert_eq!(ahead, at_once);
     }
 }

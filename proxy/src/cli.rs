@@ -62,7 +62,8 @@ pub fn run() -> i32 {
         Err(invalid) => return misuse(invalid),
     };
     if config.mode != Mode::Userspace {
-        node::allocator::keep_small();
+        // Manifests are parsed by several threads at once.
+        node::allocator::keep_small(if matches!(config.source, crate::config::Source::Manifests(_)) { 8 } else { 1 });
     }
     log::start(&config);
     config.warnings.iter().for_each(|warning| warn!("{warning}"));

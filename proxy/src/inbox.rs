@@ -10,6 +10,8 @@ use crate::health::Health;
 
 /// It also bounds one round, so that a source that never pauses cannot keep changes from the kernel.
 const QUEUED_MESSAGES: usize = 256;
+/// Of a list.
+pub const OBJECTS_PER_MESSAGE: usize = 256;
 
 /// One message is applied whole, and a full inbox slows the source down.
 #[derive(Clone)]

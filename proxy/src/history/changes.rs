@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use model::objects::Slice;
-use model::{Change, Delta, Family, Model, Name, ServicePort, State};
+use model::{Change, Delta, Family, Model, Name, Pool, ServicePort, State};
 use reports::explain::Names;
 use reports::history::Kind;
 use reports::table::{counted, some_of};
@@ -107,16 +107,12 @@ impl History {
     }
 }
 
-/// Both pools are sorted, so one pass finds the difference.
 fn moves(Change { old, new, .. }: &Change) -> Vec<(Move, SocketAddr)> {
-    let [mut old, mut new] = [old, new].map(|port| port.iter().flat_map(|it| it.pool.all()).peekable());
-    let mut found = Vec::new();
-    while let Some(backend) = [old.peek(), new.peek()].into_iter().flatten().map(|it| it.0).min() {
-        let states = [&mut old, &mut new].map(|pool| pool.next_if(|it| it.0 == backend).map(|it| it.1));
+    let (none, mut found) = (Pool::default(), Vec::new());
+    let [old, new] = [old, new].map(|port| port.as_ref().map_or(&none, |it| &it.pool));
+    for (backend, states) in old.differences(new) {
         let how = match states {
-            [Some(State::Serving(_)), Some(State::Serving(_))] | [Some(State::Ejected), Some(State::Ejected)] => {
-                continue;
-            }
+            [Some(State::Serving(_)), Some(State::Serving(_))] => continue,
             [_, Some(State::Ejected)] => Move::Ejected,
             [Some(State::Ejected), Some(State::Serving(_))] => Move::Readmitted,
             [_, Some(State::Serving(_))] => Move::Came,

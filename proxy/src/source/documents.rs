@@ -15,6 +15,9 @@ use super::spelling;
 pub const MAX_FILE_LEN: usize = 512 << 20;
 /// A generated file repeats its slip in every object.
 const MAX_WARNINGS: usize = 20;
+/// Parsing is most of a start from manifests, so threads share a long text.
+const MAX_THREADS: usize = 4;
+const SHORTEST_PIECE: usize = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
@@ -37,6 +40,49 @@ pub fn parse(text: &str, node: &str) -> Result<Vec<Object>, Error> {
 
 /// Parses YAML documents or JSON, and reduces the objects for the node named `node`. One flaw fails the whole text.
 pub fn read(text: &str, node: &str) -> Result<Contents, Error> {
+    let most = (text.len() / SHORTEST_PIECE).min(MAX_THREADS);
+    read_in_pieces(
+        text,
+        node,
+        if most > 1 { most.min(std::thread::available_parallelism().map_or(1, Into::into)) } else { 1 },
+    )
+}
+
+fn read_in_pieces(text: &str, node: &str, count: usize) -> Result<Contents, Error> {
+    let cuts = cuts(text, count);
+    let read = |index: usize| {
+        let piece = &text[cuts[index]..cuts[index + 1]];
+        // Blank lines stand in for what comes before, so that every message has the right line.
+        let lines = text[..cuts[index]].bytes().filter(|byte| *byte == b'\n').count();
+        if index == 0 { read_piece(piece, node) } else { read_piece(&("\n".repeat(lines) + piece), node) }
+    };
+    std::thread::scope(|scope| {
+        let start = |index| (index, std::thread::Builder::new().spawn_scoped(scope, move || read(index)));
+        let others = Vec::from_iter((1..cuts.len() - 1).map(start));
+        let mut found = read(0)?;
+        for (index, thread) in others {
+            found.append(thread.map_or_else(|_| read(index), |it| it.join().expect("a panic ends the process"))?)?;
+        }
+        Ok(found.contents)
+    })
+}
+
+/// The bounds of at most `count` pieces of whole documents. Nothing but a document can begin a line with three dashes.
+fn cuts(text: &str, count: usize) -> Vec<usize> {
+    let is_marker = |at: &usize| text.as_bytes().get(at + 3).is_some_and(u8::is_ascii_whitespace);
+    let next = |piece| {
+        let from = text.floor_char_boundary(text.len() / count * piece);
+        text[from..].match_indices("\n---").map(|(at, _)| from + at + 1).find(is_marker)
+    };
+    // A directive belongs to the document after it.
+    let has_directives = || text.trim_start_matches('\u{feff}').starts_with('%') || text.contains("\n%");
+    let mut cuts = Vec::from_iter([0].into_iter().chain((1..count).filter(|_| !has_directives()).filter_map(next)));
+    cuts.dedup();
+    cuts.push(text.len());
+    cuts
+}
+
+fn read_piece<'a>(text: &str, node: &'a str) -> Result<Found<'a>, Error> {
     // The default budget suits configuration files. Here the file's size bounds all but aliases and nesting.
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -54,7 +100,7 @@ pub fn read(text: &str, node: &str) -> Result<Contents, Error> {
             cause: error.without_snippet().to_string(),
         })?;
     documents.into_iter().try_for_each(|document| found.add(document, None))?;
-    Ok(found.contents)
+    Ok(found)
 }
 
 /// A document is converted as soon as it is read, so that no tree of a large file is ever held.
@@ -115,7 +161,8 @@ impl Found<'_> {
     fn add(&mut self, document: Spanned<Document>, implied_kind: Option<&str>) -> Result<(), Error> {
         let line = document.referenced.line();
         let Document { kind, foreign_group, items, json } = document.value;
-        let misses = |kind| spelling::of_fields(kind, &serde_json::from_str(&json).unwrap_or_default());
+        let fields = serde_json::from_str(&json).unwrap_or_default();
+        let misses = |kind| spelling::of_fields(kind, &fields);
         // A near miss is often the cause of a fault.
         let fail = |cause, kind| {
             let causes = Vec::from_iter([cause].into_iter().chain(misses(kind).into_iter().take(MAX_WARNINGS)));
@@ -129,10 +176,10 @@ impl Found<'_> {
         }
         let known = Kind::ALL.into_iter().find(|known| known.name() == kind && foreign_group.is_none());
         let object = match known {
-            Some(Kind::Service) => self.read::<api::Service>(&json),
-            Some(Kind::EndpointSlice) => self.read::<api::EndpointSlice>(&json),
-            Some(Kind::Node) => self.read::<api::Node>(&json),
-            Some(Kind::ServiceCidr) => self.read::<api::ServiceCidr>(&json),
+            Some(Kind::Service) => self.read::<api::Service>(&fields),
+            Some(Kind::EndpointSlice) => self.read::<api::EndpointSlice>(&fields),
+            Some(Kind::Node) => self.read::<api::Node>(&fields),
+            Some(Kind::ServiceCidr) => self.read::<api::ServiceCidr>(&fields),
             None => {
                 self.warn(line, spelling::of_kind(kind, foreign_group.as_deref()));
                 return Ok(());
@@ -151,18 +198,28 @@ impl Found<'_> {
         Ok(())
     }
 
+    /// Takes over what a later piece of the text holds.
+    fn append(&mut self, later: Self) -> Result<(), Error> {
+        let repeats = later.lines.iter().filter_map(|(key, line)| Some((*line, self.lines.get(key)?, key)));
+        if let Some((line, first, (kind, name))) = repeats.min() {
+            return Err(Error { line, cause: format!("{} {name} is already defined on line {first}", kind.name()) });
+        }
+        self.lines.extend(later.lines);
+        self.contents.objects.extend(later.contents.objects);
+        self.contents.warnings.extend(later.contents.warnings);
+        self.contents.warnings.truncate(MAX_WARNINGS);
+        Ok(())
+    }
+
     fn warn(&mut self, line: u64, messages: impl IntoIterator<Item = String>) {
         let room = MAX_WARNINGS - self.contents.warnings.len();
         self.contents.warnings.extend(messages.into_iter().take(room).map(|message| format!("line {line}: {message}")));
     }
 
-    fn read<T: Readable>(&self, json: &str) -> Result<Object, String> {
-        let mut object: T =
-            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
-                // The position is one in the converted text, and would mislead.
-                let cause = error.inner().to_string();
-                format!("{}: {}", error.path(), cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause))
-            })?;
+    fn read<T: Readable>(&self, fields: &Map<String, Value>) -> Result<Object, String> {
+        // Keeping track of the path takes as long again, so it is done only to name a fault.
+        let mut object = (T::deserialize(fields).or_else(|_| serde_path_to_error::deserialize(fields)))
+            .map_err(|error| format!("{}: {}", error.path(), error.inner()))?;
         let metadata = object.metadata();
         if metadata.name.is_empty() {
             return Err("metadata.name: missing".into());
@@ -263,6 +320,29 @@ mod tests {
             assert_eq!(warnings(&text), [""; 0], "{text}");
         }
         assert_eq!(warnings(&"---\nkind: service\n".repeat(100)).len(), MAX_WARNINGS);
+    }
+
+    #[test]
+    fn a_text_gives_the_same_in_any_number_of_pieces() {
+        let many =
+            String::from_iter((0..12).map(|it| format!("--- # é\n{}", SERVICE.replace("web", &format!("web{it}")))));
+        let texts = [
+            many.replace('\n', "\r\n"),
+            many.replace("--- # é\n", "...\n%YAML 1.2\n---\n"),
+            many.replace("spec:", "---x: 1\nnote: |\n  ---\nspec:"),
+            many.replace("web9", "web1"),
+            many.replace("web10", "[web10"),
+            many.replace("  ports", "  sessionAffinty: None\n  tpye: ClusterIP\n  ports"),
+        ];
+        assert_eq!(cuts(&many, 4).len(), 5);
+        for (index, text) in texts.iter().enumerate() {
+            let read = |count| {
+                let contents = read_in_pieces(text, "here", count).map_err(|error| error.to_string());
+                contents.map(|it| format!("{:?} {:?}", it.objects, it.warnings))
+            };
+            assert_eq!(read(1).is_err(), [3, 4].contains(&index), "{:?}", read(1));
+            (2..=20).for_each(|count| assert_eq!(read(count), read(1), "{count} pieces of {text}"));
+        }
     }
 
     #[test]

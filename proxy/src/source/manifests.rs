@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use super::catalogue::Catalogue;
 use super::documents::Contents;
 use super::{Freshness, documents};
-use crate::inbox::Sink;
+use crate::inbox::{OBJECTS_PER_MESSAGE, Sink};
 
 /// Catches what inotify cannot see: a replaced folder, or a link's target elsewhere.
 const POLL_MILLISECONDS: u16 = 1000;
@@ -46,7 +46,7 @@ pub fn read_once(path: &Path, node: &str) -> Result<(Vec<Update>, Vec<String>), 
         warnings.extend(contents.warnings.iter().map(|warning| format!("{path:?}: {warning}")));
         catalogue.set(&path, contents.objects);
     }
-    Ok((catalogue.take_updates(), warnings))
+    Ok((catalogue.take_updates().collect(), warnings))
 }
 
 pub fn spawn(path: PathBuf, node: String, sink: Sink, freshness: Arc<Freshness>) -> io::Result<()> {
@@ -71,11 +71,14 @@ pub fn spawn(path: PathBuf, node: String, sink: Sink, freshness: Arc<Freshness>)
             *freshness.misspellings.lock() =
                 files.flat_map(|(path, file)| file.warnings.iter().map(|it| (path.clone(), it.clone()))).collect();
             // At the start, the last good state of a bad file is in the kernel alone. Leave that serving.
-            started = started
-                || manifests.last_error.is_none()
-                    && manifests.files.keys().all(|it| manifests.catalogue.count(it).is_some());
-            if let Some(updates) = started.then(|| manifests.catalogue.take_updates()).filter(|it| !it.is_empty()) {
-                sink.blocking_send(updates);
+            let is_good = || manifests.files.keys().all(|it| manifests.catalogue.count(it).is_some());
+            if started || manifests.last_error.is_none() && is_good() {
+                // A later change is applied whole. Before the first is complete nothing is written, so it can go in parts.
+                let most = if std::mem::replace(&mut started, true) { usize::MAX } else { OBJECTS_PER_MESSAGE };
+                let mut updates = manifests.catalogue.take_updates().peekable();
+                while updates.peek().is_some() {
+                    sink.blocking_send(updates.by_ref().take(most).collect());
+                }
             }
             _ = poll(&mut [PollFd::new(manifests.inotify.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS);
         }

@@ -97,11 +97,12 @@ pub fn of_fields(kind: Option<Kind>, fields: &Map<String, Value>) -> Vec<String>
 
 fn check(places: &[Place], (path, names): Place, fields: &Map<String, Value>, misses: &mut Vec<String>) {
     for (key, value) in fields {
-        if !names.split(' ').any(|name| name == key) {
+        if !names.as_bytes().split(|byte| *byte == b' ').any(|name| name == key.as_bytes()) {
             let likely = nearest(key, names.split(' ')).map(str::to_owned).or_else(|| home_of(key, path, places));
             let field = || joined(path, key);
             misses.extend(likely.map(|it| format!("the field {:?} has no effect; did you mean {it}?", field())));
-        } else if let Some(inner) = places.iter().find(|(it, _)| it.rsplit_once('.').unwrap_or(("", it)) == (path, key))
+        } else if (value.is_object() || value.is_array())
+            && let Some(inner) = places.iter().find(|(it, _)| it.ends_with(key) && *it == joined(path, key))
         {
             let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             items.iter().filter_map(Value::as_object).for_each(|item| check(places, *inner, item, misses));

@@ -1,7 +1,8 @@
 //! Counts the users of things that several ports share.
 
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use foldhash::HashMap;
 
 pub struct Uses<T> {
     counts: HashMap<T, isize>,
@@ -10,7 +11,7 @@ pub struct Uses<T> {
 
 impl<T> Default for Uses<T> {
     fn default() -> Self {
-        Self { counts: HashMap::new(), pending: HashMap::new() }
+        Self { counts: HashMap::default(), pending: HashMap::default() }
     }
 }
 

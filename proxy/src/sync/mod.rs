@@ -127,7 +127,7 @@ impl SyncLoop {
                     lane.progress.triggered(&object.name, time);
                 }
             }
-            self.model.write().apply(update);
+            self.model.write().apply_and_plan_ahead(update);
         }
         if self.model.read().wants_all_nodes() {
             self.inbox.ask_for_all_nodes();

@@ -1,10 +1,10 @@
 //! The changes that wait to enter a family's table.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::{HashMap, HashSet};
 use model::{Change, FrontendKey, HealthCheck, ServicePort, Table};
 
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ impl Queue {
     /// Takes the changes, one per port. Those that put a Service over `budget` stay, so that it holds no other up.
     pub fn take(&mut self, table: &Table, budget: usize) -> Vec<Change> {
         self.merge();
-        let (mut taken, mut spent) = (Vec::with_capacity(self.changes.len()), HashMap::new());
+        let (mut taken, mut spent) = (Vec::with_capacity(self.changes.len()), HashMap::default());
         let is_small = self.changes.iter().map(|(change, _)| size(change)).sum::<usize>() <= budget;
         for (change, received) in std::mem::take(&mut self.changes) {
             let spent = if is_small { &mut 0 } else { spent.entry(change.id.service.clone()).or_insert(0) };
@@ -75,7 +75,7 @@ impl Queue {
 
     fn merge(&mut self) {
         if self.merged < self.changes.len() {
-            let (mut places, mut merged) = (HashMap::<_, usize>::new(), Vec::<(Change, Instant)>::new());
+            let (mut places, mut merged) = (HashMap::<_, usize>::default(), Vec::<(Change, Instant)>::new());
             for (change, received) in std::mem::take(&mut self.changes) {
                 match places.entry(change.id.clone()) {
                     Entry::Occupied(place) => merged[*place.get()].0.new = change.new,

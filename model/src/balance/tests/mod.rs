@@ -112,7 +112,7 @@ fn hints_are_passed_over_while_they_leave_too_few() {
     let mut all = endpoints(1..=6);
     for (at, endpoint) in all.iter_mut().enumerate() {
         (endpoint.hinted_here, endpoint.zone_hints) =
-            (Some(at == 0), [if at < 3 { "here" } else { "there" }.into()].into());
+            (Some(at == 0), objects::ZoneHints::new([if at < 3 { "here" } else { "there" }.into()].into()));
     }
     let in_a_zone = |annotations| {
         let mut rig = Rig::new(annotations);

@@ -49,7 +49,7 @@ fn shares_hold_among_those_that_a_list_has() {
     let mut rig = Rig::of(samples::settings(), |it| {
         (it.annotations, it.external_local) =
             (Some(Annotations { avoid_failing_backends: Some(true), ..with_canaries(10) }.into()), true);
-        it.ports[0].node_port = Some(30_000);
+        std::sync::Arc::make_mut(&mut it.ports)[0].node_port = Some(30_000);
     });
     let mut all = endpoints([1, 2, 3, 256]);
     (all[0].local, all[3].local) = (true, true);

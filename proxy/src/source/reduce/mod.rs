@@ -2,13 +2,14 @@
 
 mod annotations;
 mod flaws;
+mod recent;
 #[cfg(test)]
 mod tests;
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use model::objects::{Content, Endpoint, Node, OtherNode, Port, Service, Slice};
+use model::objects::{Content, Endpoint, Node, OtherNode, Port, Service, Slice, ZoneHints};
 use model::{Family, Kind, Name, Notice, Object, PerFamily, Roster, TunnelKey, parse_cidr};
 use sha2::{Digest, Sha256};
 
@@ -47,7 +48,12 @@ pub fn label_selector(kind: Kind) -> Option<String> {
 fn read_object(kind: Kind, metadata: &api::Metadata, read: impl FnOnce(&mut Flaws) -> Option<Content>) -> Object {
     let mut flaws = Flaws::default();
     let content = read(&mut flaws).unwrap_or(Content::Absent);
-    Object { flaws: flaws.left_out, warnings: flaws.warnings, content, ..Object::deleted(kind, metadata.full_name()) }
+    Object {
+        flaws: flaws.left_out,
+        warnings: flaws.warnings,
+        content,
+        ..Object::deleted(kind, recent::name(metadata.full_name()))
+    }
 }
 
 /// The API keeps a single-valued field beside each dual-stack list, and either may be given alone.
@@ -106,7 +112,7 @@ fn read_service(service: &api::Service, flaws: &mut Flaws) -> Option<Service> {
         uid: service.metadata.uid.as_str().into(),
         created: service.metadata.creation_timestamp.map(|time| time.seconds),
         cluster_ips: first_of_each_family(&cluster_ips, |address| *address),
-        ports: read_service_ports(&spec.ports, flaws),
+        ports: recent::ports(&read_service_ports(&spec.ports, flaws)),
         external_ips,
         balancer_ips,
         source_ranges,
@@ -208,7 +214,7 @@ fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Opti
             terminating: endpoint.conditions.terminating.unwrap_or(false),
             local: endpoint.node_name == node,
             hinted_here: (!hints.for_nodes.is_empty()).then(|| hints.for_nodes.iter().any(|hint| hint.name == node)),
-            zone_hints: sorted(hints.for_zones.iter().map(|hint| hint.name.as_str().into())),
+            zone_hints: ZoneHints::new(sorted(hints.for_zones.iter().map(|hint| hint.name.as_str().into()))),
         };
         Some((reduced, endpoint))
     }));
@@ -220,9 +226,9 @@ fn read_slice(slice: &api::EndpointSlice, node: &str, flaws: &mut Flaws) -> Opti
     let mut exact = Vec::with_capacity(endpoints.len());
     exact.extend(endpoints);
     Some(Slice {
-        service: Name::new(&slice.metadata.namespace, service),
+        service: recent::name(Name::new(&slice.metadata.namespace, service)),
         family,
-        ports,
+        ports: recent::ports(&ports),
         endpoints: exact.into(),
         roster,
     })

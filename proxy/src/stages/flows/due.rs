@@ -134,7 +134,7 @@ pub fn stranded_by(table: &Table, changes: &[Change]) -> Vec<Mark> {
                 continue;
             };
             last.take_if(|(id, _)| *id != &new.id);
-            let (_, gone) = last.get_or_insert_with(|| (&new.id, old.servers().filter(|it| !new.keeps(*it)).collect()));
+            let (_, gone) = last.get_or_insert_with(|| (&new.id, old.servers_lost(new).collect()));
             marks.extend(gone.iter().map(|server| (key, Some(*server))));
         }
     }
