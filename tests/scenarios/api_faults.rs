@@ -12,6 +12,8 @@ scenarios! {
         own_feature().not_relayed("a relay's listeners end with its process").except(has_edge, SAME_WITH_EDGE),
     a_429_is_waited_out: own_feature().in_one_mode(),
     broken_watches_resume_and_leak_nothing: own_feature().in_one_mode(),
+    after_an_outage_the_watch_goes_first_and_one_list_follows: own_feature().in_one_mode(),
+    a_start_takes_one_connection_and_compressed_lists: own_feature().in_one_mode(),
     a_silent_connection_is_noticed: own_feature().in_one_mode(),
     a_list_that_never_ends_is_begun_again: own_feature().in_one_mode(),
     a_rotated_token_is_read_again: own_feature().in_one_mode(),
@@ -110,6 +112,50 @@ fn broken_watches_resume_and_leak_nothing(lab: &Lab<'_>) {
     assert!(front.requests("endpointslices", true).len() >= 5);
     let lists = front.requests("endpointslices", false);
     assert!(lists.len() == 1 && lists[0].contains("resourceVersion=0"), "{lists:?}");
+}
+
+fn after_an_outage_the_watch_goes_first_and_one_list_follows(lab: &Lab<'_>) {
+    let web = lab.apply(lab.service("web", Tcp).to(&[&lab.a]));
+    // Their list is spread over six seconds.
+    lab.api.create_all((0..600).flat_map(|it| web.clone().to(&[]).slices_named(&it.to_string()).pop()).collect());
+    let front = Front::start(lab);
+    let proxy = front.spawn(lab).synced(&Family::ALL);
+    front.fail("/", Fault::Status(503, ""));
+    front.cut();
+    let web = lab.apply_endpoints(web.to(&[&lab.b]));
+    let lists = || front.requests("endpointslices", false).len();
+    holds_for(Duration::from_secs(5), "no list", || require(lists() == 1, lists()));
+    front.mend();
+    eventually_within(Duration::from_secs(40), "a list as a precaution", || require(lists() == 2, lists()));
+    lab.client.reaches(&web.cluster(), &[&lab.b]);
+    is_current(&proxy, 20);
+    holds_for(Duration::from_secs(1), "no further list", || require(lists() == 2, lists()));
+    // Only one that is due at once has no watch before it.
+    let seconds = |line: &String| line.split(['=', '&']).skip_while(|it| *it != "timeoutSeconds").nth(1)?.parse().ok();
+    let watches: Vec<u32> = front.requests("endpointslices", true).iter().filter_map(seconds).collect();
+    assert!(matches!(watches[..], [180..300, 180..300] | [180..300, 1..=6, 180..300]), "{watches:?}");
+}
+
+fn a_start_takes_one_connection_and_compressed_lists(lab: &Lab<'_>) {
+    let mut web = lab.service("web", Tcp).to(&[&lab.a]);
+    web.object["metadata"]["annotations"] = json!({"note": "the same again ".repeat(15_000)});
+    let web = lab.apply(web);
+    let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(lab.api.kubeconfig("proxy")).unwrap()).unwrap();
+    for (is_disabled, expected) in [(false, 0..100_000), (true, 225_000..u64::MAX)] {
+        kubeconfig["clusters"][0]["cluster"]["disable-compression"] = is_disabled.into();
+        let path = lab.folder.join("kubeconfig");
+        std::fs::write(&path, kubeconfig.to_string()).unwrap();
+        lab.node1.nft(
+            "table ip tally\ndelete table ip tally\ntable ip tally { chain in { type filter hook input priority 0
+                tcp sport 6443 tcp flags syn counter; tcp sport 6443 counter; }; }",
+        );
+        let mut command = lab.subject.command(&lab.node1);
+        let _proxy = Proxy::spawn(&lab.node1, command.arg("--kubeconfig").arg(&path)).synced(&Family::ALL);
+        lab.node1.reaches(&web.cluster(), &[&lab.a]);
+        let listing = lab.node1.sh("nft list table ip tally | grep -o 'packets.*'");
+        let counts: Vec<u64> = listing.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+        assert!(counts[0] == 1 && expected.contains(&counts[3]), "{listing}");
+    }
 }
 
 fn a_silent_connection_is_noticed(lab: &Lab<'_>) {

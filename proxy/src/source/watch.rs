@@ -15,7 +15,7 @@ use super::widening::Widening;
 use super::wire::{Error, Reader};
 use super::{Freshness, Readable, api};
 use crate::config::Encoding;
-use crate::inbox::Sink;
+use crate::inbox::{OBJECTS_PER_MESSAGE, Sink};
 
 /// How long the server may take to begin an answer, or to go on with a list.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -30,8 +30,9 @@ const WATCH_SECONDS: std::ops::Range<u32> = 180..290;
 const STABLE_WATCH: Duration = Duration::from_secs(5);
 /// A server that was out of reach for longer may have had its etcd restored, in ways that one object does not show.
 const LONG_OUTAGE: Duration = Duration::from_secs(5);
+/// All agents lose a server together, so their lists are spread over this much for each object, and at most the second.
+const LIST_SPREAD: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(30)];
 const WIDENING_SPREAD: Duration = Duration::from_secs(3);
-const OBJECTS_PER_MESSAGE: usize = 256;
 
 /// What every kind's task needs.
 #[derive(Clone)]
@@ -64,6 +65,9 @@ impl Watches {
                 next: Next::List,
                 last_change: None,
                 watching_since: None,
+                lost_at: None,
+                listed_objects: 0,
+                precaution: None,
                 widening: if T::KIND == Kind::Node && !self.all_nodes {
                     Widening::Narrow(Instant::now(), false)
                 } else {
@@ -83,6 +87,11 @@ struct Watcher<T> {
     next: Next,
     last_change: Option<LastChange>,
     watching_since: Option<Instant>,
+    /// When the watch first broke, until another has lasted.
+    lost_at: Option<Instant>,
+    listed_objects: u32,
+    /// When to list although the watch goes on, as the server's history may not be the one that was seen.
+    precaution: Option<Instant>,
     widening: Widening,
     kind: PhantomData<T>,
 }
@@ -107,6 +116,9 @@ impl<T: Readable> Watcher<T> {
         let mut last_complaint = None;
         loop {
             let started = Instant::now();
+            if self.next == Next::Watch && self.seconds_until_precaution() == Some(0) {
+                self.next = Next::List;
+            }
             let result = match self.next {
                 Next::Watch => self.watch_until_widened().await,
                 Next::Check(broke_at) => self.check(broke_at).await,
@@ -114,14 +126,16 @@ impl<T: Readable> Watcher<T> {
                     tokio::time::timeout(LIST_LIMIT, self.list()).await.unwrap_or(Err(Error::Malformed("never ends")))
                 }
             };
-            if self.next == Next::Watch && !matches!(result, Ok(true)) {
+            if self.watching_since.take().is_some_and(|since| since.elapsed() >= STABLE_WATCH) {
+                (delays, self.lost_at) = (back_off.build(), None);
+            }
+            let was_watching = self.next == Next::Watch;
+            if was_watching && !matches!(result, Ok(true)) {
                 self.next = Next::Check(Instant::now());
+                self.lost_at.get_or_insert_with(Instant::now);
                 self.with.freshness.lost(T::KIND);
             }
             let mut asked_for = Duration::ZERO;
-            if self.watching_since.take().is_some_and(|since| since.elapsed() >= STABLE_WATCH) {
-                delays = back_off.build();
-            }
             match result {
                 Ok(proceed_at_once) => {
                     if last_complaint.take().is_some() {
@@ -138,6 +152,15 @@ impl<T: Readable> Watcher<T> {
                         // A server that sheds load is there, and a list would only add to that load.
                         if let Next::Check(broke_at) = &mut self.next {
                             *broke_at = Instant::now() + asked_for + MAX_BACK_OFF * 2;
+                        }
+                    }
+                    // A server that has restarted says this to every agent, and the state is stale until the list.
+                    let outage = self.lost_at.map_or(Duration::ZERO, |at| at.elapsed());
+                    if matches!(error, Error::Status(api::Status { code: 410, .. })) && was_watching {
+                        asked_for = self.list_spread().min(2 * outage).mul_f64(fastrand::f64());
+                        // That spread takes the place of a long back-off.
+                        if self.precaution.take().is_some() {
+                            delays = back_off.build();
                         }
                     }
                     let complaint = error.to_string();
@@ -193,13 +216,17 @@ impl<T: Readable> Watcher<T> {
         if !self.version.is_empty() {
             parameters = parameters.at(&self.version).matching(VersionMatch::NotOlderThan);
         }
-        let mut reader = self.get(Self::resource().list(&parameters), PATIENCE).await?;
-        let mut updates = vec![Update::ListStarted(T::KIND)];
+        let mut request = Self::resource().list(&parameters);
+        let gzip = http::HeaderValue::from_static("gzip");
+        request.iter_mut().for_each(|it| _ = it.headers_mut().insert(http::header::ACCEPT_ENCODING, gzip.clone()));
+        let mut reader = self.get(request, PATIENCE).await?;
+        let (mut updates, mut count) = (vec![Update::ListStarted(T::KIND)], 0);
         self.last_change = None;
         while let Some(bytes) = reader.item().await? {
             let (object, version) = self.read(reader.encoding, &bytes)?;
             LastChange::note(&mut self.last_change, &object.name, &version, false);
             updates.push(Update::Object(object));
+            count += 1;
             if updates.len() >= OBJECTS_PER_MESSAGE {
                 self.with.sink.send(std::mem::take(&mut updates)).await;
             }
@@ -211,7 +238,16 @@ impl<T: Readable> Watcher<T> {
         }
         self.with.sink.send(updates).await;
         (self.next, self.version) = (Next::Watch, reader.list_version);
+        (self.listed_objects, self.precaution) = (count, None);
         Ok(true)
+    }
+
+    fn list_spread(&self) -> Duration {
+        (LIST_SPREAD[0] * self.listed_objects).min(LIST_SPREAD[1])
+    }
+
+    fn seconds_until_precaution(&self) -> Option<u32> {
+        self.precaution.map(|at| at.saturating_duration_since(Instant::now()).as_secs() as u32)
     }
 
     /// Decides between resuming the watch and listing again.
@@ -238,7 +274,11 @@ impl<T: Readable> Watcher<T> {
             self.version = if is_reached { std::mem::take(&mut self.version) } else { String::new() };
             self.next = Next::List;
         } else {
-            self.next = if broke_at.elapsed() < LONG_OUTAGE { Next::Watch } else { Next::List };
+            self.next = Next::Watch;
+            if broke_at.elapsed() >= LONG_OUTAGE {
+                self.precaution =
+                    self.precaution.or(Some(Instant::now() + self.list_spread().mul_f64(fastrand::f64())));
+            }
         }
         Ok(true)
     }
@@ -264,7 +304,8 @@ impl<T: Readable> Watcher<T> {
 
     /// Returns whether it ran its course.
     async fn watch(&mut self) -> Result<bool, Error> {
-        let (started, seconds) = (Instant::now(), fastrand::u32(WATCH_SECONDS));
+        let seconds = self.seconds_until_precaution().map_or_else(|| fastrand::u32(WATCH_SECONDS), |it| it.max(1));
+        let started = Instant::now();
         let parameters = WatchParams {
             label_selector: label_selector(T::KIND),
             field_selector: self.field_selector(),

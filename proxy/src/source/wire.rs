@@ -1,8 +1,10 @@
 //! Cuts the API server's lists and watches into objects as the bytes arrive.
 
+use std::io::Write;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use flate2::write::GzDecoder;
 use http_body_util::BodyExt;
 use kube::client::Body;
 use prost::Message;
@@ -40,6 +42,8 @@ pub enum Error {
     Overloaded(Duration),
     #[error("the API server's answer {0}")]
     Malformed(&'static str),
+    #[error("the API server's answer does not decompress: {0}; set disable-compression in the kubeconfig")]
+    Gzip(#[from] std::io::Error),
     #[error("{0}")]
     Protobuf(#[from] prost::DecodeError),
     #[error("{0}")]
@@ -86,6 +90,9 @@ struct JsonList<'a> {
 pub struct Reader {
     pub encoding: Encoding,
     body: Body,
+    gzip: Option<Box<GzDecoder<Vec<u8>>>>,
+    /// What has arrived, and is not in the buffer yet.
+    arrived: Bytes,
     buffer: BytesMut,
     patience: Duration,
     list: ListProgress,
@@ -106,8 +113,10 @@ impl Reader {
         let media_type = head.headers.get(http::header::CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         let is_protobuf = media_type.starts_with(Encoding::Protobuf.media_type().as_bytes());
         let encoding = if is_protobuf { Encoding::Protobuf } else { Encoding::Json };
-        let list = ListProgress::NotStarted;
-        let mut reader = Self { encoding, body, buffer: BytesMut::new(), patience, list, list_version: String::new() };
+        let is_compressed = head.headers.get(http::header::CONTENT_ENCODING).is_some_and(|value| value == "gzip");
+        let gzip = is_compressed.then(|| GzDecoder::new(Vec::new()).into());
+        let (list, (arrived, buffer, list_version)) = (ListProgress::NotStarted, Default::default());
+        let mut reader = Self { encoding, body, gzip, arrived, buffer, patience, list, list_version };
         if head.status.is_success() {
             return Ok(reader);
         }
@@ -228,16 +237,37 @@ impl Reader {
 
     /// Returns false at the end of the body.
     async fn read_more(&mut self) -> Result<bool, Error> {
-        loop {
+        let before = self.buffer.len();
+        while self.buffer.len() == before {
+            if !self.arrived.is_empty() {
+                self.unpack()?;
+                continue;
+            }
             let frame = tokio::time::timeout(self.patience, self.body.frame())
                 .await
                 .map_err(|_| Error::Silent(self.patience))?;
-            let Some(frame) = frame.transpose().map_err(Box::new)? else { return Ok(false) };
-            if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                self.buffer.extend_from_slice(data);
-                return Ok(true);
-            }
+            let Some(frame) = frame.transpose().map_err(Box::new)? else {
+                self.buffer.extend_from_slice(&self.gzip.take().map_or(Ok(Vec::new()), |gzip| gzip.finish())?);
+                break;
+            };
+            self.arrived = frame.into_data().unwrap_or_default();
         }
+        Ok(self.buffer.len() > before)
+    }
+
+    /// One write inflates only a few dozen KiB, however well they were compressed.
+    fn unpack(&mut self) -> Result<(), Error> {
+        let Some(gzip) = &mut self.gzip else {
+            self.buffer.extend_from_slice(&std::mem::take(&mut self.arrived));
+            return Ok(());
+        };
+        match gzip.write(&self.arrived)? {
+            0 => return Err(Error::Malformed("goes on after its end")),
+            taken => self.arrived.advance(taken),
+        }
+        self.buffer.extend_from_slice(gzip.get_ref());
+        gzip.get_mut().clear();
+        Ok(())
     }
 }
 
@@ -251,4 +281,48 @@ fn unwrap_envelope(mut bytes: Bytes) -> Result<Bytes, Error> {
     }
     bytes.advance(MAGIC.len());
     Ok(Envelope::decode(bytes)?.raw)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+    }
+
+    fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
+        let mut field = vec![number << 3 | 2];
+        prost::encoding::encode_varint(bytes.len() as u64, &mut field);
+        [&field, bytes].concat()
+    }
+
+    /// With the most that was held at once.
+    async fn items_of(compressed: Vec<u8>) -> Result<(Vec<Bytes>, usize), Error> {
+        let head = http::Response::builder().header("content-type", Encoding::Protobuf.media_type());
+        let response = head.header("content-encoding", "gzip").body(compressed.into()).unwrap();
+        let (mut reader, mut items, mut most) = (Reader::open(response, Duration::from_secs(5)).await?, Vec::new(), 0);
+        while let Some(item) = reader.item().await? {
+            items.push(item);
+            most = most.max(reader.buffer.len());
+        }
+        Ok((items, most))
+    }
+
+    #[tokio::test]
+    async fn a_compressed_list_is_read_a_little_at_a_time_and_only_if_it_is_whole() {
+        let items = Vec::from_iter((0..2000u32).map(|number| Bytes::from(number.to_be_bytes().repeat(500))));
+        let list = Vec::from_iter(items.iter().flat_map(|item| field(2, item)));
+        let whole = gzip(&[MAGIC, &field(2, &list)].concat());
+        let (found, most) = items_of(whole.clone()).await.unwrap();
+        assert!(found == items && most < 128 << 10, "{} items, with {most} bytes held", found.len());
+
+        let mut altered = whole.clone();
+        altered[whole.len() - 6] ^= 1;
+        let cut = [5, whole.len() / 2, whole.len() - 1].map(|length| whole[..length].to_vec());
+        for bad in cut.into_iter().chain([altered, [&whole[..], b"more"].concat(), list]) {
+            assert!(items_of(bad).await.is_err());
+        }
+    }
 }

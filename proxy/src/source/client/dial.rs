@@ -4,13 +4,14 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use tokio::sync::Mutex;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt, service_fn};
 
@@ -25,6 +26,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(25);
 /// Together these notice a silent connection within 25 s, without ending any watch.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDOVER: Duration = Duration::from_secs(2);
 const HTTP_1: &[u8] = b"\x08http/1.1";
 const HTTP_2_OR_1: &[u8] = b"\x02h2\x08http/1.1";
 
@@ -41,10 +43,11 @@ pub struct Route {
 impl Route {
     /// HTTP/2 carries every watch on one connection, and has pings.
     pub fn client(&self, tls: Tls) -> Result<Http, Error> {
-        let dialer = Arc::new(Dialer { name: PeerName::new(&self.server_name)?, route: self.clone(), tls });
+        let name = PeerName::new(&self.server_name)?;
+        let dialer = Arc::new(Dialer { name, route: self.clone(), tls, shared_since: Mutex::default() });
         let dial = move |_| {
             let dialer = dialer.clone();
-            async move { tokio::time::timeout(DIAL_TIMEOUT, dialer.dial()).await? }
+            async move { tokio::time::timeout(DIAL_TIMEOUT, dialer.dial_or_share()).await? }
         };
         Ok(Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -67,9 +70,25 @@ struct Dialer {
     route: Route,
     name: PeerName,
     tls: Tls,
+    /// When the last HTTP/2 connection was made.
+    shared_since: Mutex<Option<Instant>>,
 }
 
 impl Dialer {
+    /// Until it has a connection, hyper dials for every request. Each handshake costs the server a signature.
+    async fn dial_or_share(&self) -> Result<Link, BoxError> {
+        let (asked_at, mut shared_since) = (Instant::now(), self.shared_since.lock().await);
+        if shared_since.is_some_and(|since| since > asked_at) {
+            drop(shared_since);
+            // hyper gives the request that connection meanwhile, and then no longer heeds this dial.
+            tokio::time::sleep(HANDOVER).await;
+            return Err("the connection ended as soon as it was made".into());
+        }
+        let link = self.dial().await?;
+        *shared_since = link.is_http2.then(Instant::now);
+        Ok(link)
+    }
+
     async fn dial(&self) -> Result<Link, BoxError> {
         let stream = match &self.route.proxy {
             None => tcp(&self.route.server).await?,

@@ -51,6 +51,9 @@ async fn send(
     let ticket = tokio::spawn(async move { held.ticket().await }).await??;
     *request.uri_mut() = ticket.server.join(request.uri())?;
     request.headers_mut().extend(ticket.headers);
+    if !ticket.compresses {
+        request.headers_mut().remove(header::ACCEPT_ENCODING);
+    }
     request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
 
     let (method, host, started) = (request.method().to_string(), ticket.server.authority, Instant::now());

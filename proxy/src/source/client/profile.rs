@@ -26,6 +26,7 @@ pub struct Profile {
     pub(super) server_name: Option<String>,
     pub(super) proxy: Option<Url>,
     pub(super) skips_verification: bool,
+    pub(super) compresses: bool,
     /// Without any, the system's are trusted.
     pub(super) authorities: Option<Pem>,
     /// A certificate and its key.
@@ -65,6 +66,7 @@ impl Profile {
             server_name: None,
             proxy: None,
             skips_verification: false,
+            compresses: true,
             authorities: None,
             identity: None,
             token_file: None,

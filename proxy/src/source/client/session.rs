@@ -41,6 +41,7 @@ pub struct Ticket {
     pub http: Http,
     pub server: Url,
     pub headers: HeaderMap,
+    pub compresses: bool,
     pub issue: u64,
 }
 
@@ -86,7 +87,8 @@ impl Session {
         if let Some((user, password)) = route.forwarder().and_then(|proxy| proxy.login.as_ref()) {
             headers.insert(header::PROXY_AUTHORIZATION, basic(user, password)?);
         }
-        Ok(Ticket { http: self.http.clone(), server: route.server.clone(), headers, issue: self.issues })
+        let (http, server, compresses) = (self.http.clone(), route.server.clone(), self.profile.compresses);
+        Ok(Ticket { http, server, headers, compresses, issue: self.issues })
     }
 
     /// The server did not take a ticket, so its plugin is asked again unless that has happened since.

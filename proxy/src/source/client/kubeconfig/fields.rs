@@ -43,6 +43,7 @@ sections! {
         certificate_authority: String,
         certificate_authority_data: String,
         proxy_url: String,
+        disable_compression: bool,
         extensions: Vec<Extension>,
     }
     Extension {

@@ -44,6 +44,7 @@ pub fn parse(bytes: &[u8], folder: &Path, master: Option<&str>) -> Result<Option
         server_name: given(&cluster.tls_server_name).map(Into::into),
         proxy: given(&cluster.proxy_url).map(proxy::parse).transpose()?,
         skips_verification: cluster.insecure_skip_tls_verify,
+        compresses: !cluster.disable_compression,
         authorities: pem(
             "certificate-authority",
             &cluster.certificate_authority_data,
