@@ -40,7 +40,7 @@ fn endpoints_flows_and_repairs_are_remembered(lab: &Lab<'_>) {
     let variant = lab.subject.variant().name();
     let (harm, words) = match lab.subject.is_iptables() {
         true => (format!("iptables-{variant} -t nat -F PREROUTING"), "FL-SERVICES in nat PREROUTING"),
-        false => ("nft flush map ip fairlead address-frontends".into(), "10.97.0.1:80/udp"),
+        false => (format!("nft flush {}", home_of_one_backend(lab).join(" ip fairlead ")), "10.97.0.1:80/udp"),
     };
     lab.node1.sh(&harm);
     let writer = match lab.subject.mode {

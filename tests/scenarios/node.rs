@@ -198,7 +198,7 @@ pub fn kernel_state(lab: &Lab<'_>, proxy: &Proxy<'_>) -> BTreeSet<String> {
     {
         let (head, elements) = block.split_once("elements = {").unwrap_or((block, ""));
         // Once it is declared, it stays.
-        if head.contains("-budgets {") && elements.is_empty() {
+        if (head.contains("-budgets {") || head.contains("set plain")) && elements.is_empty() {
             continue;
         }
         state.insert(head.to_owned());

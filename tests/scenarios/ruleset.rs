@@ -10,6 +10,7 @@ scenarios! {
     a_full_affinity_map_still_serves: nftables_only().own_feature(),
     a_table_of_another_layout_is_replaced: nftables_only().own_feature(),
     no_packet_is_lost_while_maps_are_declared_anew: nftables_only().own_feature(),
+    no_packet_is_lost_while_a_frontend_moves_between_sets: nftables_only().own_feature(),
     other_tables_are_left_alone_and_cost_nothing: nftables_only().own_feature(),
 }
 
@@ -87,12 +88,10 @@ fn other_tables_are_left_alone_and_cost_nothing(lab: &Lab<'_>) {
     assert_eq!(lab.node1.sh("nft list table ip other"), before);
 }
 
-/// Each change of `--service-metrics` does that, as an upgrade from the first layout does.
-fn no_packet_is_lost_while_maps_are_declared_anew(lab: &Lab<'_>) {
-    let targets = lab.apply(lab.service("dns", Udp).to(&[&lab.b])).cluster().addresses;
-    drop(lab.start(&[]));
+/// Sends datagrams to a Service without a pause while `work` runs. Each must be translated for `lab.b`.
+fn every_packet_is_translated(lab: &Lab<'_>, service: &Service, work: impl FnOnce() + Send) {
     // A datagram that is dropped leaves no flow, so each one passes the rules, and the sender is nearly always in them.
-    let (v4, v6) = (lab.b.addresses[V4], lab.b.addresses[V6]);
+    let (v4, v6, targets) = (lab.b.addresses[V4], lab.b.addresses[V6], service.cluster().addresses);
     lab.node1.nft(&format!(
         "table inet tally {{\n counter translated {{}}\n chain out {{\n type filter hook postrouting priority 0\n \
          ip daddr {v4} ct status dnat counter name translated drop\n \
@@ -101,18 +100,55 @@ fn no_packet_is_lost_while_maps_are_declared_anew(lab: &Lab<'_>) {
     let sockets = Vec::from_iter(targets.iter().map(|at| (lab.node1.client_socket(None, *at, Udp), (*at).into())));
     let (mut sent, deadline) = (0, Instant::now() + stretched(Duration::from_secs(60)));
     std::thread::scope(|scope| {
-        let restarts = scope.spawn(|| {
-            for flags in [&["--service-metrics"][..], &[]].into_iter().cycle().take(16) {
-                assert!(lab.start(flags).stop().success());
-            }
-        });
-        while !restarts.is_finished() && Instant::now() < deadline {
+        let work = scope.spawn(work);
+        while !work.is_finished() && Instant::now() < deadline {
             sockets.iter().for_each(|(socket, target)| _ = socket.send_to(b"?", target));
             sent += sockets.len();
         }
     });
     let counted = lab.node1.sh("nft list counter inet tally translated");
     assert!(counted.contains(&format!("packets {sent} ")), "{sent} were sent: {counted}");
+}
+
+fn no_packet_is_lost_while_a_frontend_moves_between_sets(lab: &Lab<'_>) {
+    let (dns, path) = (lab.service("dns", Udp).to(&[&lab.b]), lab.folder.join("services.yaml"));
+    // Each slice names another port of the one backend.
+    let publish = |backends: u16| {
+        let slices = |index: u16| Service { target_port: 9000 + index, ..dns.clone() }.slices_named(&index.to_string());
+        save(&path, &Vec::from_iter((0..backends).flat_map(slices).chain([dns.object.clone()])));
+    };
+    let steps = [(5, "plain8"), (1, "plain1"), (129, "address"), (2, "plain2")];
+    let is_in = |set: &str| {
+        let (kind, address) = (if set == "address" { "map" } else { "set" }, dns.cluster_ips()[V4].to_string());
+        let listing = || lab.node1.sh(&format!("nft list {kind} ip fairlead {set}-frontends || true"));
+        eventually(&format!("the frontend is in {set}"), || require(listing().contains(&address), listing()));
+    };
+    publish(2);
+    drop(start_on_manifests(lab, &path));
+    every_packet_is_translated(lab, &dns, || {
+        for (backends, set) in steps {
+            publish(backends);
+            assert!(start_on_manifests(lab, &path).stop().success());
+            is_in(set);
+        }
+        let _proxy = start_on_manifests(lab, &path);
+        for (backends, set) in steps.repeat(12) {
+            publish(backends);
+            is_in(set);
+        }
+    });
+    assert!(!lab.node1.sh("nft list map ip fairlead address-frontends").contains("elements"));
+}
+
+/// Each change of `--service-metrics` does that, as an upgrade from the first layout does.
+fn no_packet_is_lost_while_maps_are_declared_anew(lab: &Lab<'_>) {
+    let dns = lab.apply(lab.service("dns", Udp).to(&[&lab.b]));
+    drop(lab.start(&[]));
+    every_packet_is_translated(lab, &dns, || {
+        for flags in [&["--service-metrics"][..], &[]].into_iter().cycle().take(16) {
+            assert!(lab.start(flags).stop().success());
+        }
+    });
 
     // An agent that was killed meanwhile leaves a copy, which is no reason to replace the table.
     let outline = || lab.node1.sh("nft --handle --terse list table ip fairlead | grep -E '^table|-copy'");

@@ -20,6 +20,11 @@ pub fn masqueraded_unless_at_the_socket(lab: &Lab<'_>) -> Seen {
     if lab.subject.mode == Mode::Ebpf { Seen::Client } else { Seen::Masqueraded }
 }
 
+/// The kind and the name of what holds a cluster IP with one backend, in the nftables table.
+pub fn home_of_one_backend(lab: &Lab<'_>) -> [&'static str; 2] {
+    if lab.subject.mode == Mode::Userspace { ["map", "address-frontends"] } else { ["set", "plain1-frontends"] }
+}
+
 pub fn ip(text: &str) -> IpAddr {
     text.parse().expect("an address")
 }

@@ -131,7 +131,7 @@ fn flushed_rules_are_repaired(lab: &Lab<'_>) {
         }
         _ => [
             "nft flush ruleset".into(),
-            format!("nft delete element ip fairlead address-frontends '{{ {cluster_ip} . udp . 80 }}'"),
+            format!("nft delete element ip fairlead {} '{{ {cluster_ip} . udp . 80 }}'", home_of_one_backend(lab)[1]),
             "nft flush chain ip fairlead services".into(),
         ],
     };

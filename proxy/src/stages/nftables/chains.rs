@@ -15,12 +15,13 @@ use super::sticky_chains::{self, StickyChain};
 use super::syntax::Field::*;
 use super::syntax::Statement::{self, *};
 use super::syntax::{self, Chain, Field, HookPoint, Lookup, Rule, address_offsets};
-use super::{Options, gate, pings, sources, tags};
+use super::{Options, gate, pings, plain, sources, tags};
 
 /// An empty chain that names the version of the table's layout.
-pub const LAYOUT_MARKER: &str = "layout-6";
+pub const LAYOUT_MARKER: &str = "layout-7";
 /// The layouts that are brought up to date in place. The first has other hooks, and other types of keys.
-pub const KNOWN_LAYOUTS: [&str; 6] = [LAYOUT_MARKER, "layout-5", "layout-4", "layout-3", "layout-2", "layout-1"];
+pub const KNOWN_LAYOUTS: [&str; 7] =
+    [LAYOUT_MARKER, "layout-6", "layout-5", "layout-4", "layout-3", "layout-2", "layout-1"];
 
 // The first NAT binding skips later chains. Other programs, and kube-proxy, translate at -100 and at 100.
 const GATED_DNAT_PRIORITY: i32 = -101;
@@ -258,8 +259,12 @@ pub fn fixed_elements(host: &Host) -> impl Iterator<Item = Element> {
     pairs.chain(addresses.iter().map(|address| Element::address(Set::NodePortAddresses, *address)))
 }
 
+pub fn dispatch(family: Family, form: KeyForm) -> Statement {
+    Dispatch(Lookup(Set::Frontends(form).key(family), Set::Frontends(form)))
+}
+
 pub fn services(host: &Host, ranges: &[model::Protocol]) -> Chain {
-    let dispatch = |form| Dispatch(Lookup(Set::Frontends(form).key(host.family), Set::Frontends(form)));
+    let dispatch = |form| dispatch(host.family, form);
     let mut node_ports = match host.node_ports {
         NodePortAddresses::EveryLocal => {
             vec![NotWithin(Destination, host.family.loopback()), IsLocal(Destination, true)]
@@ -267,7 +272,8 @@ pub fn services(host: &Host, ranges: &[model::Protocol]) -> Chain {
         NodePortAddresses::Only(_) => vec![In(Lookup(vec![Destination], Set::NodePortAddresses))],
     };
     node_ports.push(dispatch(KeyForm::NodePort));
-    let mut rules = vec![vec![dispatch(KeyForm::Address)], node_ports];
+    let at_cluster_ip = vec![In(Lookup(vec![Destination], Set::ClusterIps)), jump(plain::CHAIN)];
+    let mut rules = vec![at_cluster_ip, vec![dispatch(KeyForm::Address)], node_ports];
     rules.extend(ranges.iter().map(|it| vec![ProtocolIs(*it), dispatch(KeyForm::Range(*it))]));
     rules.extend(pings::entry(host));
     Chain::plain(SERVICES, rules)

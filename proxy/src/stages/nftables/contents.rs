@@ -11,6 +11,7 @@ use super::chains::{self, SharedChain};
 use super::direct::{DirectSet, Gathering};
 use super::edits::Edits;
 use super::placement::{Placement, Sticky, Tags};
+use super::plain::{self, Plain};
 use super::sets::{Element, Packed, Set};
 use super::syntax::Chain;
 use super::{Options, TABLE, pings, sources};
@@ -28,6 +29,7 @@ pub struct Contents {
     pub stickies: Stickies,
     tags: Tags,
     shared_chains: Uses<SharedChain>,
+    plain: Uses<Plain>,
     cluster_ips: Uses<IpAddr>,
     listeners: Uses<FrontendKey>,
     ranges: Uses<Protocol>,
@@ -47,7 +49,7 @@ impl Contents {
         let (stickies, tags, shared_chains, cluster_ips, mut listeners): (_, _, _, _, Uses<_>) = Default::default();
         relay.retired.iter().for_each(|listener| listeners.count(*listener, 1));
         let (nodes, gathering) = (if options.direct.is_some() { nodes } else { Arc::default() }, Gathering::default());
-        let (ranges, pings) = Default::default();
+        let (plain, ranges, pings) = Default::default();
         let mut contents = Self {
             options,
             host,
@@ -57,6 +59,7 @@ impl Contents {
             stickies,
             tags,
             shared_chains,
+            plain,
             cluster_ips,
             listeners,
             ranges,
@@ -65,6 +68,7 @@ impl Contents {
         ports.iter().for_each(|port| contents.add(port, before(port)));
         contents.settle_pings(None);
         contents.shared_chains.settle();
+        contents.plain.settle();
         contents.ranges.settle();
         contents.cluster_ips.settle();
         contents.listeners.settle();
@@ -84,6 +88,7 @@ impl Contents {
         let mut chains = chains::fixed(&self.host, self.options, &self.range_protocols());
         chains.extend((!self.options.has_sticky_chains).then(chains::sticky_deliver));
         chains.extend(shared);
+        chains.push(plain::chain(self.host.family, self.plain.used()));
         chains
     }
 
@@ -93,6 +98,7 @@ impl Contents {
 
     pub fn sets(&self) -> impl Iterator<Item = Set> + use<> {
         let mut optional = BTreeSet::from_iter(self.shared_chains.used().flat_map(|chain| chain.optional_sets()));
+        optional.extend(self.plain.used().map(Set::Plain));
         optional.extend(self.host.answers_pings.then_some(Set::Pings));
         self.options.sets().for_each(|set| _ = optional.remove(&set));
         self.options.sets().chain(optional)
@@ -175,6 +181,15 @@ impl Contents {
             ranges_of(&chain, &mut |element| edits.delete(&element));
             chain.names().iter().for_each(|name| edits.delete_chain(name));
         }
+        self.settle_plain(edits);
+    }
+
+    fn settle_plain(&mut self, edits: &mut Edits) {
+        let (added, removed) = self.plain.settle();
+        added.iter().for_each(|plain| edits.add_set(Set::Plain(*plain)));
+        let with = |more: &[Plain]| plain::chain(self.host.family, self.plain.used().chain(more.iter().copied()));
+        let [before, after] = [(!added.is_empty()).then(|| with(&removed)), (!removed.is_empty()).then(|| with(&[]))];
+        edits.replace_chain_in_two_steps(before.as_ref(), after.as_ref());
     }
 
     fn settle_pings(&mut self, mut edits: Option<&mut Edits>) {
@@ -188,15 +203,17 @@ impl Contents {
     }
 
     fn change_port(&mut self, change: &Change, edits: &mut Edits) {
-        let (mut unwanted, mut sticky) = (HashSet::new(), None);
+        let mut sticky = None;
         if let Some(old) = &change.old {
-            self.placement(old).elements(self.options, &mut |element| _ = unwanted.insert(element));
             self.count_uses(old, -1);
             sticky = self.stickies.remove(&old.id).inspect(|sticky| self.tags.release(sticky));
         }
-        if let Some(new) = &change.new {
-            self.add(new, sticky.as_deref());
-            self.placement(new).elements(self.options, &mut |element| {
+        change.new.iter().for_each(|new| self.add(new, sticky.as_deref()));
+        let old = change.old.as_deref().map(|old| Placement::new(old, &self.relay, sticky.as_deref()));
+        let (new, mut unwanted) = (change.new.as_deref().map(|new| self.placement(new)), HashSet::new());
+        old.iter().for_each(|old| old.elements_beside(new.as_ref(), self.options, &mut |it| _ = unwanted.insert(it)));
+        if let Some(new) = &new {
+            new.elements_beside(old.as_ref(), self.options, &mut |element| {
                 if !unwanted.remove(&element) {
                     edits.add(&element);
                 }
@@ -218,11 +235,13 @@ impl Contents {
     }
 
     fn placement<'a>(&'a self, port: &'a ServicePort) -> Placement<'a> {
-        Placement::new(port, &self.relay, &self.stickies)
+        Placement::new(port, &self.relay, sticky_of(&self.stickies, port))
     }
 
     fn count_uses(&mut self, port: &ServicePort, by: isize) {
-        Placement::new(port, &self.relay, &self.stickies).chains().for_each(|it| self.shared_chains.count(it, by));
+        let placement = Placement::new(port, &self.relay, sticky_of(&self.stickies, port));
+        placement.chains().for_each(|it| self.shared_chains.count(it, by));
+        placement.plain().into_iter().for_each(|it| self.plain.count(it, by));
         self.cluster_ips.count(port.cluster_ip, by);
         if port.is_range() {
             self.ranges.count(port.id.protocol, by);
@@ -233,6 +252,10 @@ impl Contents {
         }
         port.listeners_in_use().for_each(|it| self.listeners.count(FrontendKey::at(it, port.id.protocol), by));
     }
+}
+
+fn sticky_of<'a>(stickies: &'a Stickies, port: &ServicePort) -> Option<&'a Sticky> {
+    port.affinity_seconds.and_then(|_| stickies.get(&port.id)).map(Arc::as_ref)
 }
 
 fn ranges_of(chain: &SharedChain, visit: &mut impl FnMut(Element)) {

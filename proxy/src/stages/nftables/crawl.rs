@@ -1,7 +1,7 @@
 //! Reads the table in time linear in its size.
 //!
-//! A dump is quadratic, so a large set is asked for its keys one by one. They follow from the frontends: each names an
-//! entry chain, whose name tells how many slots a packet can draw. An element that no packet could reach is not seen.
+//! A dump is quadratic, so a large set is asked for its keys one by one. They follow from the frontends: the name of
+//! each one's set or entry chain tells how many slots a packet can draw. An element that no packet could reach is not seen.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,6 +13,7 @@ use super::elements::Visit;
 use super::entry::Reach;
 use super::kernel::Outline;
 use super::keys::KeyForm;
+use super::plain::Plain;
 use super::presence::LISTENER_SLOT;
 use super::sets::{Element, Packed, Set, Value};
 use super::syntax::Verdict;
@@ -44,7 +45,7 @@ impl Crawl<'_> {
                 note(&element);
                 visit(element, packets);
             };
-            if matches!(set, Set::Frontends(_)) || wanted(set) {
+            if set.frontends().is_some() || wanted(set) {
                 large.extend(crawl.read(set, keys, visit)?.then_some(set));
             }
             Ok::<_, Error>(())
@@ -63,6 +64,11 @@ impl Crawl<'_> {
                     }
                 }
             })?;
+            for plain in Plain::all().filter(|_| form == KeyForm::Address) {
+                let reach = Reach { slots: [plain.slots(), 0], ..Reach::default() };
+                let note = &mut |element: &Element| widen(frontends.entry(element.key).or_insert(reach), &reach);
+                read(&mut self, Set::Plain(plain), None, note)?;
+            }
             // Steered rows are within reach only while there is a budget.
             let mut with_budget = HashSet::new();
             for list in List::ALL {

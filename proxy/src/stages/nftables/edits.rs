@@ -60,6 +60,11 @@ impl Edits {
         self.note(element, -1);
     }
 
+    /// For a frontend that has come to another set, which the rules before this write may not ask.
+    pub fn delete_last(&mut self, element: &Element) {
+        self.batch(LAST).delete(element);
+    }
+
     /// Deletes a source range in the commit that adds it again.
     pub fn make_room_for(&mut self, range: &Element) {
         self.batch(FIRST).delete(range);
@@ -78,6 +83,13 @@ impl Edits {
 
     pub fn replace_chain(&mut self, chain: &Chain) {
         self.batch(MAIN).replace_rules(chain);
+    }
+
+    /// For a chain that must lead to both the old and the new place of an element while that moves.
+    pub fn replace_chain_in_two_steps(&mut self, before: Option<&Chain>, after: Option<&Chain>) {
+        for (turn, chain) in [(FIRST, before), (LAST, after)] {
+            chain.into_iter().for_each(|chain| self.batch(turn).replace_rules(chain));
+        }
     }
 
     pub fn delete_chain(&mut self, name: &str) {

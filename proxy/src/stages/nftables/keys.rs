@@ -61,6 +61,8 @@ pub struct Keying {
 }
 
 impl Keying {
+    pub const BY_ADDRESS: Self = Self { form: KeyForm::Address, range: None };
+
     pub fn of(key: &FrontendKey) -> Self {
         Self { form: KeyForm::of(key), range: key.is_range().then(|| key.ports().into_inner()) }
     }

@@ -19,6 +19,7 @@ mod kernel;
 mod keys;
 mod pings;
 mod placement;
+mod plain;
 mod presence;
 mod ranges;
 mod read_back;

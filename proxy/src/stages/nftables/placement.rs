@@ -3,16 +3,15 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use model::{Family, Frontend, List, Relay, Route, ServicePort};
+use model::{Family, Frontend, List, Pool, Relay, Route, ServicePort};
 
 use super::chains::SharedChain;
-use super::contents::Stickies;
 use super::direct::{self, Steering};
 use super::draw::{Draw, FIRST_STEERED_SLOT};
 use super::entry::Shape;
 use super::keys::{KeyForm, Keying};
+use super::plain::Plain;
 use super::presence::LISTENER_SLOT;
 use super::sets::{Element, Packed, Set, Value};
 use super::sticky_chains::{self, StickyChain};
@@ -62,8 +61,7 @@ impl Tags {
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(port: &'a ServicePort, relay: &Relay, stickies: &'a Stickies) -> Self {
-        let sticky = port.affinity_seconds.and_then(|_| stickies.get(&port.id)).map(Arc::as_ref);
+    pub fn new(port: &'a ServicePort, relay: &Relay, sticky: Option<&'a Sticky>) -> Self {
         let (port, relayed) = match port.through_relay() {
             None => (Cow::Borrowed(port), None),
             Some(relayed) if relay.has_fallback => (Cow::Owned(port.past_relay()), Some(relayed)),
@@ -86,9 +84,20 @@ impl<'a> Placement<'a> {
         of_frontends.chain(remember).chain(Steering::of(&self.port).map(SharedChain::Direct))
     }
 
+    pub fn plain(&self) -> Option<Plain> {
+        self.port.cluster_frontend().and_then(|frontend| Plain::of(frontend, &self.shape(frontend)))
+    }
+
     pub fn elements(&self, options: Options, emit: &mut impl FnMut(Element)) {
-        for frontend in &self.port.frontends {
-            self.frontend_elements(frontend, emit);
+        self.elements_beside(None, options, emit);
+    }
+
+    /// Leaves out the backends that `other` has in the same slots. With the two swapped, it leaves out the same.
+    pub fn elements_beside(&self, other: Option<&Self>, options: Options, emit: &mut impl FnMut(Element)) {
+        let other = other.filter(|it| it.sticky.is_none()).map(|it| &*it.port);
+        for (index, frontend) in self.port.frontends.iter().enumerate() {
+            let twin = other.and_then(|it| Some((it.frontends.get(index)?, &it.pool)));
+            self.frontend_elements(frontend, twin.filter(|(it, _)| it.key == frontend.key), emit);
             if options.counts {
                 let (form, has) =
                     (KeyForm::of(&frontend.key), |route| frontend.routes.cases().any(|(_, it)| it == route));
@@ -138,10 +147,13 @@ impl<'a> Placement<'a> {
         Some(StickyChain { keying: Keying::of(&frontend.key), list, seconds, backends: backends.into() })
     }
 
-    fn frontend_elements(&self, frontend: &Frontend, emit: &mut impl FnMut(Element)) {
+    fn frontend_elements(&self, frontend: &Frontend, twin: Option<(&Frontend, &Pool)>, emit: &mut impl FnMut(Element)) {
         let (form, key) = (KeyForm::of(&frontend.key), Packed::frontend(&frontend.key));
-        let entry = Value::Verdict(Verdict::Goto(self.shape(frontend).name()));
-        emit(Element { set: Set::Frontends(form), key, value: entry });
+        let shape = self.shape(frontend);
+        emit(match Plain::of(frontend, &shape) {
+            Some(plain) => Element::member(Set::Plain(plain), key),
+            None => Element { set: Set::Frontends(form), key, value: Value::Verdict(Verdict::Goto(shape.name())) },
+        });
 
         let backend = |list, slot, backend: SocketAddr| {
             let address = Packed::default().address(backend.ip());
@@ -160,7 +172,9 @@ impl<'a> Placement<'a> {
             return emit(Element { set: Set::StickyPorts(form), key, value: Value::Data(id) });
         }
         for list in frontend.routes.lists() {
-            self.slots(list).for_each(|(slot, address)| emit(backend(list, slot, address)));
+            let pool = twin.filter(|(it, _)| it.routes.forwards_to(list)).map(|(_, pool)| pool);
+            let differs = |&(slot, address): &_| pool.is_none_or(|pool| pool.in_slot(list, slot) != Some(address));
+            self.slots(list).filter(differs).for_each(|(slot, address)| emit(backend(list, slot, address)));
         }
     }
 

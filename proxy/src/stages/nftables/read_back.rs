@@ -87,7 +87,7 @@ impl Differences {
 }
 
 fn frontend(host: &Host, set: Set, key: &Packed) -> Option<FrontendKey> {
-    if let Set::Frontends(form) = set { key.read(host.family).frontend(form) } else { None }
+    key.read(host.family).frontend(set.frontends()?)
 }
 
 impl Snapshot {
@@ -153,9 +153,8 @@ impl Snapshot {
         contents.each_element(self.ports.iter(), |element| {
             *sizes.entry(element.set).or_default() += 1;
             hashes.push((wanted(&element), false));
-            roots.extend(
-                matches!(element.set, Set::Frontends(_) | Set::StickyPorts(_) | Set::Budgets(..)).then_some(element),
-            );
+            let is_root = matches!(element.set, Set::StickyPorts(_) | Set::Budgets(..));
+            roots.extend((is_root || element.set.frontends().is_some()).then_some(element));
         });
         let is_present = HashMap::from_iter(hashes);
         let mut tally = Tally { unseen: is_present.len(), is_present, unwanted: Vec::new() };

@@ -10,6 +10,7 @@ use super::batch::{Batch, Part};
 use super::contents::Contents;
 use super::direct::DirectSet;
 use super::edits::{Edits, Journal};
+use super::keys::KeyForm;
 use super::read_back::{Differences, Found};
 use super::sets::{Element, Set, SetNames};
 use super::{Error, Kernel, Nftables, TABLE, sources};
@@ -78,8 +79,14 @@ impl Nftables {
         let unused = sources::former_sets().into_iter().chain(switched_off).chain(stand_ins);
         unused.filter(|name| outline.sets.contains_key(name)).for_each(|name| edits.delete_set(&name));
         let ranges = HashSet::<_>::from_iter(found.missing.iter().filter(|it| it.set == Set::AllowedSources));
+        let at_address = |element: &&Element| element.set.frontends() == Some(KeyForm::Address);
+        let homes = HashMap::<_, _>::from_iter(found.missing.iter().filter(at_address).map(|it| (it.key, it.set)));
         for element in found.unwanted.iter().map(|(set, key)| Element::member(*set, *key)) {
-            if ranges.contains(&element) { edits.make_room_for(&element) } else { edits.delete(&element) }
+            match homes.get(&element.key).filter(|_| at_address(&&element)) {
+                Some(home) if *home != element.set => edits.delete_last(&element),
+                _ if ranges.contains(&element) => edits.make_room_for(&element),
+                _ => edits.delete(&element),
+            }
         }
         found.missing.iter().for_each(|element| edits.add(element));
         Ok(())

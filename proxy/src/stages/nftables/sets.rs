@@ -6,6 +6,7 @@ use model::{Family, FrontendKey, List, Protocol};
 
 use super::direct::DirectSet;
 use super::keys::KeyForm;
+use super::plain::Plain;
 use super::ranges;
 use super::syntax::{Field, Verdict, address_offsets};
 
@@ -16,6 +17,8 @@ pub const AFFINITY_CAPACITY: u32 = 262_144;
 pub enum Set {
     /// Frontend to entry chain.
     Frontends(KeyForm),
+    /// The cluster IPs' frontends that have this shape, and so are not in that map.
+    Plain(Plain),
     /// Frontend and slot to backend.
     Backends(KeyForm, List),
     /// A source range's first address, and two numbers that stand for its length and its list.
@@ -89,6 +92,16 @@ impl Set {
             .chain(Protocol::ALL.map(KeyForm::Range).into_iter().flat_map(Self::of_form))
             .chain([Self::Clients, Self::Pings])
             .chain(DirectSet::all())
+            .chain(Plain::all().map(Self::Plain))
+    }
+
+    /// The form of its keys, if those are the frontends themselves.
+    pub fn frontends(self) -> Option<KeyForm> {
+        match self {
+            Self::Frontends(form) => Some(form),
+            Self::Plain(_) => Some(KeyForm::Address),
+            _ => None,
+        }
     }
 
     pub fn has_intervals(self) -> bool {
@@ -99,6 +112,7 @@ impl Set {
         match self {
             Self::Budgets(form, list) => format!("{}-{}-budgets", form.name(), list.name()),
             Self::Frontends(form) => format!("{}-frontends", form.name()),
+            Self::Plain(plain) => plain.set_name(),
             Self::Backends(form, list) => format!("{}-{}-backends", form.name(), list.name()),
             Self::AllowedSources => "allowed-sources".into(),
             Self::Rejected(form) => format!("{}-rejects", form.name()),
@@ -136,7 +150,7 @@ impl Set {
                 vec![Destination]
             }
             Self::EqualBytes => vec![Field::byte(source), Field::byte(destination)],
-            Self::RelayPorts => KeyForm::Address.key(),
+            Self::RelayPorts | Self::Plain(_) => KeyForm::Address.key(),
             // `nft` 1.0.6 cannot load an update whose key exceeds 16 bytes, so an IPv6 client is known by 64 bits of
             // hash. Two clients that collided would merely share a backend.
             Self::Affinity => family.pick(

@@ -120,8 +120,8 @@ pub fn survey(kernel: &mut Kernel, family: Family) -> Result<Option<Survey>, Err
             };
             let (count, mut key) =
                 (outcome.map(|it| Count::new(it, packets.unwrap_or(0), &element)), element.key.read(family));
+            survey.extend(element.set.frontends().and_then(|form| key.frontend(form)).map(|key| (key, Vec::new())));
             match element.set {
-                Set::Frontends(form) => survey.extend(key.frontend(form).map(|key| (key, Vec::new()))),
                 Set::Backends(form, _) | Set::Rejected(form) | Set::Dropped(form) => {
                     let counts = key.frontend(form).and_then(|key| survey.get_mut(&key));
                     let is_in_use =
