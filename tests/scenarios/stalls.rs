@@ -14,6 +14,8 @@ scenarios! {
         .except(|it| it.mode != Mode::Iptables(Variant::Nft), "one variant's children are like the other's"),
     steady_writes_let_a_read_back_finish: own_feature()
         .except(|it| it.mode != Mode::Iptables(Variant::Nft), "only iptables-nft-save begins again after a commit"),
+    the_clusters_own_services_answer_before_a_large_table_is_whole: own_feature()
+        .except(|it| it.mode != Mode::Iptables(Variant::Nft), "only iptables-nft takes seconds to fill a table"),
     flows_move_while_the_sweeps_rest: own_feature().in_one_mode(),
     a_restored_etcd_is_noticed: own_feature().in_one_mode(),
     a_large_table_is_taken_over_and_repaired: own_feature().nftables_only(),
@@ -178,6 +180,33 @@ fn fillers(hosts: std::ops::Range<u16>) -> impl Iterator<Item = Endpoint> {
         family.pick([10, 200, (host >> 8) as u8, host as u8].into(), [0xfd00, 0x200, 0, 0, 0, 0, 1, host].into())
     };
     hosts.map(move |host| Endpoint { addresses: PerFamily::from_fn(|it| address(host, it)), fields: json!({}) })
+}
+
+fn the_clusters_own_services_answer_before_a_large_table_is_whole(lab: &Lab<'_>) {
+    let path = lab.folder.join("services.yaml");
+    let [dns, many, late] = ["dns", "many", "late"].map(|name| lab.service(name, Tcp).in_families(&[V4]).to(&[&lab.a]));
+    let late = late.asking("port-ranges", "8080-8081");
+    let mut objects = dns.objects();
+    objects.iter_mut().for_each(|object| object["metadata"]["namespace"] = "kube-system".into());
+    save(&path, &[objects, with_ports(many.clone(), 1200).objects(), late.objects()].concat());
+    let mut command = manifests_command(lab, &path);
+    let refused = with_choosy_restore(lab, &mut command);
+    std::fs::write(&refused, "--to-destination 10.244.1.11$\n").unwrap();
+    let proxy = Proxy::spawn(&lab.node1, &mut command);
+    proxy.logs("cannot write the rules");
+    lab.client.reaches(&dns.cluster(), &[&lab.a]);
+    lab.node1.gets_status(localhost(10256), "/readyz", 503);
+
+    std::fs::write(&refused, "").unwrap();
+    lab.node1.gets_status(localhost(10256), "/readyz", 200);
+    let rules = || lab.node1.sh("iptables-nft-save -t nat | grep '^-A' | sort");
+    let whole = rules();
+    lab.node1.sh("iptables-nft -t nat -F");
+    proxy.counts("fairlead_repairs_total", 1.0);
+    assert_eq!(rules(), whole);
+    for target in [dns.cluster(), many.cluster().port(1279), late.cluster().port(8081)] {
+        lab.client.reaches(&target, &[&lab.a]);
+    }
 }
 
 fn a_large_table_is_taken_over_and_repaired(lab: &Lab<'_>) {

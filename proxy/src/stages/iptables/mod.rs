@@ -5,6 +5,7 @@ mod chain;
 mod commands;
 mod fixed;
 mod hangs;
+mod head_start;
 mod hooks;
 pub mod legacy;
 mod listing;

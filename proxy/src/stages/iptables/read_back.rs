@@ -14,7 +14,10 @@ use super::placing::{self, with_hooks};
 use super::saved::{Saved, without_target};
 use super::trees::Trees;
 use super::writes::Effect;
-use super::{Commands, Error, Iptables, ROUTE_LOCALNET, Variant, accounting, allow_loopback_node_ports, is_on, rules};
+use super::{
+    Commands, Error, Iptables, ROUTE_LOCALNET, Variant, accounting, allow_loopback_node_ports, head_start, is_on,
+    rules, tree,
+};
 use crate::stages::digest::Digest;
 use crate::stages::{Purpose, ReadBack, Repair, Rules};
 
@@ -121,7 +124,9 @@ fn describe(saved: &[Saved; 2], written: &[HashMap<String, Digest>; 2]) -> Vec<S
 impl Iptables {
     /// Returns whether it did anything.
     fn mend_both(&mut self, services: &ServiceTable, saved: &[Saved; 2]) -> Result<bool, Error> {
-        let (host, ports) = (&services.host, Vec::from_iter(services.ports().cloned()));
+        let (host, mut ports) = (&services.host, Vec::from_iter(services.ports().cloned()));
+        // The kernel validates every rule at each commit, and sooner if they lie in memory in that order.
+        ports.sort_by_cached_key(|port| tree::place_of(&port.frontends[0].key));
         (self.host, self.trees) = (Some(host.clone()), Trees::new(host, &ports));
         if self.has_accounting.is_none() {
             let is_in_use = saved.iter().any(|saved| saved.has_accounting);
@@ -136,8 +141,25 @@ impl Iptables {
         let nat_first = is_translating || (is_untried && !self.accepts(&["-j MASQUERADE".into()]));
         let (guards, mut wrote) = (self.guards(host), false);
         for table in if nat_first { [Table::Nat, Table::Filter] } else { [Table::Filter, Table::Nat] } {
+            let (saved, rules) = (&saved[table as usize], self.written[table as usize].values().map(|it| it.rules));
+            let is_bare = table == Table::Nat && !is_translating && rules.sum::<usize>() < ports.len();
+            let first = if is_bare && self.commands.variant == Variant::Nft {
+                head_start::choose(host, &ports)
+            } else {
+                vec![]
+            };
+            if !first.is_empty() {
+                self.mend(table, Trees::new(host, &first).all_chains(table, host, &first, guards), Vec::new(), saved)?;
+            }
             let chains = self.trees.all_chains(table, host, &ports, guards);
-            wrote |= self.mend(table, chains, &saved[table as usize])?;
+            let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
+            let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
+            wrote |= if first.is_empty() {
+                self.mend(table, chains, unused, saved)?
+            } else {
+                let (scripts, effect) = self.differences(table, chains, unused);
+                self.run(&scripts, effect).map(|()| true)?
+            };
         }
         self.follows_another_kind = Some(false);
         _ = allow_loopback_node_ports(host).inspect_err(|error| tracing::warn!("{error}"));
@@ -154,10 +176,8 @@ impl Iptables {
         }
     }
 
-    /// Brings a whole table up to date, and says whether it did anything.
-    fn mend(&mut self, table: Table, chains: Vec<Chain>, saved: &Saved) -> Result<bool, Error> {
-        let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
-        let unused = self.written[table as usize].keys().filter(|name| !wanted.contains(name)).cloned().collect();
+    /// Brings a table's chains and hooks up to date, and says whether it did anything.
+    fn mend(&mut self, table: Table, chains: Vec<Chain>, unused: Vec<String>, saved: &Saved) -> Result<bool, Error> {
         // Beside its neighbour, a missing hook was picked out, and not lost in a reload after which kube-proxy would
         // go first.
         let was_picked_out = saved.built_in("FORWARD").contains(&format!("-j {REFUSE}"));

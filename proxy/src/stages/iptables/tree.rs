@@ -134,6 +134,11 @@ impl Tree {
     }
 }
 
+/// Sorts frontends in the order in which the kernel walks the tree.
+pub fn place_of(key: &FrontendKey) -> impl Ord + use<> {
+    path_of(key)
+}
+
 fn path_of(key: &FrontendKey) -> Path {
     let nibbles = |value: u16, shifts: [u16; DEPTH]| shifts.map(|shift| (value >> shift & 0xf) as u8).into();
     match key.address {
