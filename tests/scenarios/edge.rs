@@ -1,7 +1,7 @@
 //! The edge path: which flows it takes, and what becomes of them.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ scenarios! {
     source_ranges_are_checked: at_one_hook(),
     the_spread_over_local_and_remote_backends_is_even: at_one_hook(),
     a_full_port_range_overflows_to_the_kernel: at_one_hook(),
+    closed_connections_give_way_to_those_that_the_backend_will_take: edge_only(),
     a_full_table_evicts_nothing: at_one_hook(),
     older_flows_keep_their_path_and_their_ports: at_one_hook(),
     a_flow_that_lacks_a_neighbour_stays_with_the_kernel: at_one_hook().bridged(),
@@ -115,6 +116,34 @@ fn a_full_port_range_overflows_to_the_kernel(lab: &Lab<'_>) {
     lab.node1.sh("nft list ruleset > /run/saved; nft flush ruleset; nft -f /run/saved");
     let masqueraded = Vec::from_iter((0..20).flat_map(|_| streams(lab, &other.cluster())));
     assert!(masqueraded.len() == 40 && source_ports(&lab.b2).first() > Some(&30_000), "{:?}", source_ports(&lab.b2));
+}
+
+/// The backend closes first, so it has each of them in TIME_WAIT.
+fn closed_connections_give_way_to_those_that_the_backend_will_take(lab: &Lab<'_>) {
+    let web = lab.apply(Service { target_port: 9000, ..lab.service("web", Tcp).exposed().to(&[&lab.b]) });
+    let proxy = start(lab, &["--proxy-port-range=62000-62031"]);
+    let listener = lab.b.within(|| std::net::TcpListener::bind("[::]:9000")).unwrap();
+    let open = |address: SocketAddr| {
+        let client = lab.outside.socket(Family::of(address.ip()), socket2::Type::STREAM, 0);
+        client.connect_timeout(&address.into(), Duration::from_secs(5)).unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+        (client, listener.accept().unwrap().0)
+    };
+    let mut lasting = Vec::from_iter(web.balancer().addresses.into_iter().map(open));
+    for timestamps in ["1", "1", "1", "0", "0", "1", "1"] {
+        lab.outside.sysctl("ipv4/tcp_timestamps", timestamps);
+        for (mut client, server) in web.balancer().addresses.repeat(20).into_iter().map(open) {
+            drop(server);
+            assert_eq!(client.read(&mut [0]).unwrap(), 0);
+        }
+        std::thread::sleep(Duration::from_millis(350));
+    }
+    // There are 64 ports in the two families, for 282 connections.
+    assert!(flows(&proxy, "taken") > 220.0, "{}", counters(&proxy));
+    assert_eq!(lab.outside.sh("awk '/^Tcp: [0-9]/ { print $13, $15 }' /proc/net/snmp"), "0 0\n", "repeats and resets");
+    for (client, server) in &mut lasting {
+        server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap();
+    }
 }
 
 fn a_full_table_evicts_nothing(lab: &Lab<'_>) {

@@ -5,11 +5,14 @@
 #include <linux/errno.h>
 
 #include "hash.h"
+#include "reuse.h"
 #include "rewrite.h"
 #include "route.h"
 
 #define MAX_DRAWS 32
-#define PORT_ATTEMPTS 32
+#define PORT_ATTEMPTS 48
+// Only after so many may a closed connection give way.
+#define FREE_PORT_ATTEMPTS 4
 // A prime, so that the attempts do not all fall in one run of used ports.
 #define PORT_STRIDE 8191
 // Longer than conntrack keeps an idle UDP flow.
@@ -66,9 +69,10 @@ static __always_inline int take_port(struct __sk_buff *skb, struct tuple *answer
 {
 	__u32 start = bpf_get_prandom_u32() >> 1;
 
-	for (__u32 attempt = 0; attempt < PORT_ATTEMPTS && attempt < port_count; attempt++) {
+	for (__u32 attempt = 0; attempt < PORT_ATTEMPTS && attempt < port_count + FREE_PORT_ATTEMPTS; attempt++) {
 		answer->destination_port = bpf_htons(first_port + (start + attempt * PORT_STRIDE) % port_count);
-		if (bpf_map_lookup_elem(&flows, answer) || has_socket(skb, answer))
+		struct leg *old = bpf_map_lookup_elem(&flows, answer);
+		if ((old && (attempt < FREE_PORT_ATTEMPTS || !give_way(old, answer, leg))) || has_socket(skb, answer))
 			continue;
 		prepare_checksums(leg, answer);
 		int error = bpf_map_update_elem(&flows, answer, leg, BPF_NOEXIST);
@@ -107,6 +111,7 @@ CHECKED_ALONE int open_flow(struct __sk_buff *skb, struct packet *it, const stru
 
 	*leg = (struct leg){ .born = now, .seen = now, .side = FROM_BACKEND };
 	leg->client_sequence = bpf_ntohl(it->transport.sequence);
+	leg->client_timestamp = timestamp_of(skb, it);
 	reverse(&leg->to, &it->tuple);
 	reverse(&answer, &to);
 	if (!has_hop(find_hop(skb, onward->device, &answer, &leg->to, &leg->hop)) || leg->hop.device != skb->ifindex)

@@ -7,6 +7,7 @@
 
 // How far a sequence number may lie from the expected one. It keeps a blind sender from changing a flow's state.
 #define WINDOW (1 << 24)
+#define NEAR (1 << 12)
 // As in conntrack, a UDP exchange that lasts this long is a stream.
 #define UDP_STREAM_AGE (2 * SECOND)
 // With no agent to expire flows, a new connection may replace one that has been idle for this long.
@@ -43,9 +44,10 @@ static __always_inline void delete_flow(const struct leg *leg, const struct tupl
 	struct tuple own = *key, answer;
 
 	reverse(&answer, &leg->to);
-	bpf_map_delete_elem(&flows, &own);
+	// The claimed leg goes last. Left alone, the other could give way to a successor, which would then go in its place.
 	if (with_partner)
 		bpf_map_delete_elem(&flows, &answer);
+	bpf_map_delete_elem(&flows, &own);
 }
 
 static __always_inline bool changes_tcp_state(const struct leg *leg, __u8 flags)
@@ -66,6 +68,8 @@ CHECKED_ALONE int track_tcp(struct leg *leg, const struct packet *it)
 
 	if (flags & RST) {
 		state = is_plausible ? RESET | own_reset : 0;
+		if (leg->state & ESTABLISHED && sequence - bpf_ntohl(partner->acknowledged) + 1 < NEAR)
+			state |= SURE_RESET;
 	} else if (flags & SYN) {
 		if (leg->side == FROM_BACKEND && !(leg->state & ESTABLISHED)) {
 			leg->backend_sequence = sequence;
@@ -79,8 +83,8 @@ CHECKED_ALONE int track_tcp(struct leg *leg, const struct packet *it)
 			state |= leg->side == FROM_CLIENT ? CLIENT_FIN : BACKEND_FIN;
 		// The side that seemed to reset carries on, so the reset was not its own.
 		if (is_plausible && (leg->state & (CLIENT_RESET | BACKEND_RESET)) == own_reset) {
-			__sync_fetch_and_and(&leg->state, ~(RESET | own_reset));
-			__sync_fetch_and_and(&partner->state, ~(RESET | own_reset));
+			__sync_fetch_and_and(&leg->state, ~(RESET | SURE_RESET | own_reset));
+			__sync_fetch_and_and(&partner->state, ~(RESET | SURE_RESET | own_reset));
 		}
 	}
 	add_state(leg, partner, state);

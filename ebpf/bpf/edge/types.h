@@ -64,6 +64,8 @@ enum state {
 	RETIRED = 32,
 	CLIENT_RESET = 64,
 	BACKEND_RESET = 128,
+	// So near the expected sequence number that it was hardly a blind sender's.
+	SURE_RESET = 256,
 };
 
 // One direction of a flow. Its key is the tuple that packets arrive with.
@@ -90,7 +92,8 @@ struct leg {
 	__u32 xdp_device;
 	__u16 xdp_mac[4];
 	__u32 backend_sequence;
-	__u32 zero;
+	// That of the client's SYN.
+	__u32 client_timestamp;
 };
 
 // A frontend. With no address it is on each of the node's addresses; with no port or protocol it is such an address.
