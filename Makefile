@@ -77,9 +77,8 @@ bench: setup
 	cargo build --locked --release --workspace --bin fairlead --bin fairlead-bench
 	scripts/as-root.sh "$(TARGET)/release/fairlead-bench" $(ARGS)
 
-bench-edge: setup
-	cargo build --locked --release --workspace --bin fairlead --bin edge
-	scripts/as-root.sh "$(TARGET)/release/edge" $(ARGS)
+bench-edge:
+	$(MAKE) bench ARGS="--sizes --parts edge $(ARGS)"
 
 lint:
 	scripts/setup.sh build

@@ -13,7 +13,7 @@ const LINE_HEIGHT: usize = 22;
 const TOP: usize = 70;
 
 pub fn draw(section: &Section) -> String {
-    let rows = Vec::from_iter(section.rows.iter().filter(|row| row.figures.len() > 1 || row.over_the_limit.is_some()));
+    let rows = Vec::from_iter(section.rows.iter().filter(|row| row.contender != "floor"));
     let (width, height) = (LABEL_WIDTH + PANEL_WIDTH * PANELS.len(), TOP + LINE_HEIGHT * rows.len());
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="12">

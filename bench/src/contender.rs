@@ -65,7 +65,7 @@ fn measure(
             let before = updates.meter.cpu();
             std::thread::sleep(IDLE);
             row.put(Measure::IdleCpu, [100.0 * (updates.meter.cpu() - before).div_duration_f64(IDLE)]);
-            row.put(Measure::Repair, [repair(lab, limit)?]);
+            repair(lab, *size, limit, row)?;
         }
         drop(proxy);
         return Some(());
@@ -90,7 +90,7 @@ pub fn start<'a>(
     Some((proxy, answered - started, meter.cpu() - cpu))
 }
 
-fn repair(lab: &Lab<'_>, limit: Duration) -> Option<f64> {
+fn repair(lab: &Lab<'_>, size: Size, limit: Duration, row: &mut Row) -> Option<()> {
     let variant = lab.subject.variant().name();
     lab.node1.sh(&if lab.subject.is_iptables() {
         format!("iptables-{variant} --wait -t nat -F")
@@ -102,5 +102,12 @@ fn repair(lab: &Lab<'_>, limit: Duration) -> Option<f64> {
     let repaired = poll(limit, || {
         lab.outside.probe_with(None, address, Protocol::Tcp, Duration::from_millis(10)).backend().is_some()
     })?;
-    Some(milliseconds(repaired - flushed))
+    row.put(Measure::Repair, [milliseconds(repaired - flushed)]);
+    let whole = poll(limit, || {
+        size.samples()
+            .into_iter()
+            .all(|number| size.answered_by(lab, number).is_some_and(|it| it != lab.elsewhere.name))
+    })?;
+    row.put(Measure::WholeRepair, [milliseconds(whole - flushed)]);
+    Some(())
 }

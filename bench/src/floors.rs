@@ -1,12 +1,14 @@
-//! What no proxy can beat: downloading the lists, and seeing an event.
+//! What no proxy can beat: downloading the lists, seeing an event, and translating by one rule.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
-use lab::ControlPlane;
+use lab::{ControlPlane, Family, Lab, Mode, Subject, Wiring};
 use tokio::runtime::Runtime;
 
+use crate::cluster::{self, Cluster};
+use crate::connects;
 use crate::figures::{Measure, Row};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
@@ -27,6 +29,7 @@ fn connect(api: &ControlPlane) -> (Runtime, kube::Client) {
 /// Calls `arrived` for each piece of the answer, and decodes nothing.
 async fn get(client: kube::Client, path: String, mut arrived: impl FnMut()) {
     let request = http::Request::get(path).header("accept", "application/vnd.kubernetes.protobuf");
+    let request = request.header("accept-encoding", "gzip");
     let response = client.send(request.body(Vec::new().into()).expect("a request")).await.expect("an answer");
     assert!(response.status().is_success(), "{}", response.status());
     let mut body = response.into_body();
@@ -35,17 +38,31 @@ async fn get(client: kube::Client, path: String, mut arrived: impl FnMut()) {
     }
 }
 
-/// Both lists at once, as protobuf from the server's cache.
-pub fn download(api: &ControlPlane) -> Row {
-    let (mut row, (runtime, client)) = (Row::new("download only"), connect(api));
+pub fn measure(Cluster { api, size }: &Cluster, is_thorough: bool) -> Row {
+    let mut row = Row::new("floor");
+    download(api, &mut row);
+    if is_thorough && !size.is_lone() {
+        let lab = Lab::new(api, Subject::fairlead(Mode::Nftables), Wiring::Bridge).keeping_objects();
+        let (backend, node_port) = (lab.a.addresses[Family::V4], cluster::service(1).node_port_number());
+        lab.node1.nft(&format!(
+            "table ip floor {{ chain in {{ type nat hook prerouting priority -100
+                tcp dport {{ 80, {node_port} }} dnat to {backend}:8080; }}; }}"
+        ));
+        connects::measure(&lab, *size, &mut row);
+    }
+    row
+}
+
+/// Both lists at once, as compressed protobuf from the server's cache.
+fn download(api: &ControlPlane, row: &mut Row) {
+    let (runtime, client) = connect(api);
     let once = |_| {
         let started = Instant::now();
         let list = |path| runtime.spawn(get(client.clone(), format!("{path}?resourceVersion=0&{SELECTOR}"), || {}));
         ["/api/v1/services", SLICES].map(list).into_iter().for_each(|it| runtime.block_on(it).expect("a list"));
         started.elapsed().as_secs_f64()
     };
-    row.put(Measure::Start, (0..5).map(once));
-    row
+    row.put(Measure::Start, (0..9).map(once));
 }
 
 /// Notes when the events of one slice arrive.

@@ -7,8 +7,10 @@ mod chart;
 mod cluster;
 mod connects;
 mod contender;
+mod edge;
 mod features;
 mod figures;
+mod fleet;
 mod floors;
 mod manifests;
 mod meter;
@@ -32,14 +34,35 @@ const MODES: [Mode; 5] =
 /// The slowest comes last, as the kernel may still work for it after it has been cut off.
 const THEIR_MODES: [Mode; 3] = [Mode::Iptables(Variant::Legacy), Mode::Nftables, Mode::Iptables(Variant::Nft)];
 
+const PARTS: [&str; 12] = [
+    "none",
+    "fleet",
+    "edge",
+    "manifests",
+    "read-backs",
+    "wide",
+    "sweeps",
+    "resets",
+    "relay",
+    "features",
+    "balancing",
+    "nodes",
+];
+
 #[derive(Parser)]
 struct Options {
     /// Services x endpoints. The first gets every measurement, and the chart. With no value, only the parts run
     #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "10000x5,100x5,1000x5,5000x50,44000x2,1x5000")]
     sizes: Vec<Size>,
-    /// Further parts: manifests, read-backs, wide, sweeps, resets, relay, features, balancing, nodes, or none
-    #[arg(long, value_delimiter = ',', default_value = "manifests,read-backs,wide,sweeps,resets,relay,features,balancing,nodes", value_parser = ["manifests", "read-backs", "wide", "sweeps", "resets", "relay", "features", "balancing", "nodes", "none"])]
+    /// Further parts
+    #[arg(long, value_delimiter = ',', default_values = &PARTS[1..], value_parser = PARTS)]
     parts: Vec<String>,
+    /// How many agents the fleet has
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u8).range(1..=250))]
+    agents: u8,
+    /// How many turns each contender gets at the edge
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..=100))]
+    rounds: u16,
     /// One size of 1000x5 and no further part: a few minutes
     #[arg(long, conflicts_with_all = ["sizes", "parts"])]
     quick: bool,
@@ -95,7 +118,7 @@ fn main() {
         });
         add(Section {
             title: size.to_string(),
-            rows: [floors::download(&cluster.api)].into_iter().chain(rows).collect(),
+            rows: [floors::measure(&cluster, index == 0)].into_iter().chain(rows).collect(),
         });
     }
     for part in &options.parts {
@@ -108,6 +131,8 @@ fn main() {
             "relay" => add(relay::compare(&ControlPlane::start())),
             "features" => add(features::run(&ours)),
             "balancing" => balancing::run(&subjects).into_iter().for_each(&mut add),
+            "edge" => add(edge::run(options.rounds)),
+            "fleet" => add(fleet::run(options.agents)),
             "nodes" => add(nodes::run()),
             _ => {}
         }

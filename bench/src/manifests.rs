@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use lab::{ControlPlane, Lab, Mode, Proxy, Service, Subject, Wiring};
 
 use crate::cluster::{self, Size};
+use crate::contender;
 use crate::figures::{Measure, Row, Section, milliseconds, poll};
 use crate::meter::{Meter, kernel_mib};
-use crate::{connects, contender};
 
 const SERVICES_PER_FILE: usize = 1000;
 const LIMIT: Duration = Duration::from_secs(120);
@@ -23,7 +23,7 @@ pub fn save(folder: &Path, name: &str, services: impl Iterator<Item = Service>) 
 
 pub fn run(subjects: &[Subject]) -> Section {
     let (api, mut rows) = (ControlPlane::without_api(), Vec::new());
-    for size in [10_000, 100_000].map(|services| Size { services, endpoints: 5 }) {
+    for size in [1000, 10_000, 100_000].map(|services| Size { services, endpoints: 5 }) {
         let folder = fillers(size);
         for subject in subjects.iter().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)) {
             let name = format!("{subject}, {} x 5", size.services);
@@ -74,7 +74,6 @@ fn measure(lab: &Lab<'_>, size: Size, folder: &Path, flags: &[&str], row: &mut R
     row.put(Measure::Replace, replace.collect::<Option<Vec<_>>>()?);
     let add = (1..=20).map(|index| time("added", size.services + 10 * index, &lab.a));
     row.put(Measure::Add, add.collect::<Option<Vec<_>>>()?);
-    connects::measure(lab, size, row);
     row.put(Measure::PeakRss, [meter.peak_rss_mib()]);
     Some(())
 }

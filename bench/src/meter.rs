@@ -13,9 +13,16 @@ pub struct Meter {
     peak_kib: f64,
 }
 
-fn field(path: impl AsRef<Path>, name: &str) -> f64 {
+/// The number in this `column` of the line that begins with `name`.
+pub fn field(path: impl AsRef<Path>, name: &str, column: usize) -> f64 {
     let text = fs::read_to_string(path).unwrap_or_default();
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).unwrap_or_default()
+    let number = |line: &str| line.trim_start().strip_prefix(name)?.split_whitespace().nth(column)?.parse().ok();
+    text.lines().find_map(number).unwrap_or_default()
+}
+
+/// User and system time so far, with that of the cgroups below it.
+pub fn cpu_of(cgroup: &Path) -> Duration {
+    Duration::from_micros(field(cgroup.join("cpu.stat"), "usage_usec", 0) as u64)
 }
 
 impl Meter {
@@ -25,10 +32,8 @@ impl Meter {
 
     /// User and system time so far, without that of the node's pods.
     pub fn cpu(&self) -> Duration {
-        let usage = |cgroup: &Path| field(cgroup.join("cpu.stat"), "usage_usec");
-        let pods: f64 =
-            fs::read_dir(&self.cgroup).expect("the node's cgroup").flatten().map(|it| usage(&it.path())).sum();
-        Duration::from_micros((usage(&self.cgroup) - pods) as u64)
+        let pods = fs::read_dir(&self.cgroup).expect("the node's cgroup").flatten().map(|it| cpu_of(&it.path())).sum();
+        cpu_of(&self.cgroup).saturating_sub(pods)
     }
 
     /// Waits until the contender has all but stopped working.
@@ -45,7 +50,7 @@ impl Meter {
     pub fn peak_rss_mib(&mut self) -> f64 {
         let processes = fs::read_to_string(self.cgroup.join("cgroup.procs")).expect("the node's cgroup");
         let others = processes.lines().filter(|pid| *pid != self.holder.to_string());
-        self.peak_kib = self.peak_kib.max(others.map(|pid| field(format!("/proc/{pid}/status"), "VmHWM:")).sum());
+        self.peak_kib = self.peak_kib.max(others.map(|pid| field(format!("/proc/{pid}/status"), "VmHWM:", 0)).sum());
         self.peak_kib / 1024.0
     }
 }
@@ -53,7 +58,8 @@ impl Meter {
 /// The whole machine's unreclaimable kernel memory, once it has stopped falling.
 pub fn kernel_mib() -> f64 {
     let read = || {
-        ["SUnreclaim:", "VmallocUsed:", "Percpu:"].map(|name| field("/proc/meminfo", name)).iter().sum::<f64>() / 1024.0
+        ["SUnreclaim:", "VmallocUsed:", "Percpu:"].map(|name| field("/proc/meminfo", name, 0)).iter().sum::<f64>()
+            / 1024.0
     };
     crate::figures::poll(Duration::from_secs(20), || {
         let before = read();

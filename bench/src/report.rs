@@ -50,7 +50,8 @@ pub fn table(Section { title, rows }: &Section) -> String {
 
 fn cell(row: &Row, measure: Measure) -> String {
     // These ratios are judged to within a few per cent.
-    let is_fine = [Measure::PodOverDirect, Measure::AlgorithmCost].contains(&measure);
+    let is_fine =
+        (Measure::Connect..=Measure::OtherConnectBesideNat).contains(&measure) || measure == Measure::AlgorithmCost;
     let number = |value: f64| if is_fine { format!("{value:.3}") } else { number(value) };
     match row.figures.get(&measure) {
         None => String::new(),

@@ -7,12 +7,15 @@
 // Fewer than a device takes in one poll, so each stage is done with all of them before the next begins.
 #define BURST 60
 #define FRAME_WORDS 8
+#define SCRIPTED_WORDS 10
 // Where an IPv4 UDP frame has its addresses and ports, in units of two bytes.
 #define ENDS_AT 13
 #define ENDS_LENGTH 6
 // In the same units: the IP id, the low half of the source address, the destination, and parts of the datagram.
 enum { ID = 9, SOURCE_LOW = 14, DESTINATION = 15, SOURCE_PORT = 17, UDP_LENGTH = 19, PAYLOAD = 21 };
 #define VXLAN_LENGTH 50
+// Above the number, in the IP id of a scripted frame.
+#define SCRIPTED 0xfa
 
 // A frame to send, and how it should come back. The last word of each is the pair's number.
 struct pair {
@@ -42,6 +45,19 @@ struct {
 	__type(value, struct burst);
 } bursts SEC(".maps");
 
+// The frames of one burst as the benchmark has written them, or as they came back. Each has its number as its IP id.
+struct script {
+	__u64 frames[BURST][SCRIPTED_WORDS];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 2);
+	__type(key, __u32);
+	__type(value, struct script);
+} scripts SEC(".maps");
+
+const volatile __u32 frame_length = 8 * FRAME_WORDS;
 const volatile __u32 pair_count = 1;
 const volatile __u32 trigger_port;
 const volatile __u32 feed_device;
@@ -62,7 +78,7 @@ int multiply(struct __sk_buff *skb)
 {
 	__be16 port;
 
-	if (skb->len != 8 * FRAME_WORDS || bpf_skb_load_bytes(skb, 2 * (ENDS_AT + ENDS_LENGTH - 1), &port, sizeof(port)) ||
+	if (skb->len != frame_length || bpf_skb_load_bytes(skb, 2 * (ENDS_AT + ENDS_LENGTH - 1), &port, sizeof(port)) ||
 	    bpf_ntohs(port) != trigger_port)
 		return TC_ACT_UNSPEC;
 	for (int frame = 0; frame < BURST; frame++)
@@ -133,5 +149,39 @@ int absorb(struct xdp_md *context)
 	}
 	if (!burst->arrived++)
 		burst->first_arrived_at = bpf_ktime_get_ns();
+	return XDP_DROP;
+}
+
+SEC("xdp")
+int play(struct xdp_md *context)
+{
+	__u64 *frame = (void *)(long)context->data;
+	struct burst *burst = element(&bursts, 0);
+	struct script *script = element(&scripts, 0);
+	__u64 number = burst ? burst->sent : BURST;
+
+	if (!script || number >= BURST || (void *)(frame + SCRIPTED_WORDS) > (void *)(long)context->data_end)
+		return XDP_DROP;
+	__builtin_memcpy(frame, script->frames[number], sizeof(script->frames[0]));
+	if (++burst->sent == BURST)
+		burst->last_sent_at = bpf_ktime_get_ns();
+	return bpf_redirect(link_device, 0);
+}
+
+SEC("xdp")
+int record(struct xdp_md *context)
+{
+	__u8 *frame = (void *)(long)context->data;
+	struct burst *burst = element(&bursts, 0);
+	struct script *script = element(&scripts, 1);
+
+	if (!burst || !script || (void *)(frame + 8 * FRAME_WORDS) > (void *)(long)context->data_end)
+		return XDP_PASS;
+	__u64 number = frame[2 * ID + 1];
+	if (frame[12] != 0x08 || frame[13] || frame[2 * ID] != SCRIPTED || number >= BURST)
+		return XDP_PASS;
+	if (!burst->arrived++)
+		burst->first_arrived_at = bpf_ktime_get_ns();
+	__builtin_memcpy(script->frames[number], (__u64 *)frame, 8 * FRAME_WORDS);
 	return XDP_DROP;
 }

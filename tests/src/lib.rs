@@ -6,6 +6,7 @@ mod backend;
 pub mod certificates;
 pub mod cluster;
 mod control_plane;
+mod crowd;
 mod expect;
 mod fleet;
 mod flows;

@@ -8,10 +8,19 @@ use lab::Family::V4;
 use lab::{ControlPlane, Endpoint, Entrance, Lab, Mode, Protocol, Service, Subject};
 
 use super::frames::{VXLAN_LENGTH, frame, headers};
-use super::{BACKEND_PORT, FEED, Options, Turn, lab_for, require_forwarded};
+use super::{BACKEND_PORT, BURSTS, Costs, FEED, FEW_FLOWS, lab_for, per_packet, require_forwarded};
+use crate::figures::Measure;
 
 const FLAG: &str = "--direct-return";
-const FLOWS: [u32; 2] = [1000, 1_000_000];
+const FLOWS: u32 = 1_000_000;
+
+pub fn measure(api: &ControlPlane, subject: Subject) -> Costs {
+    let mut costs =
+        Vec::from_iter(subject.is_fairlead().then(|| (Measure::DirectIngress, at_the_ingress(api, subject))));
+    let has_tables_alone = subject == Subject::fairlead(Mode::Nftables);
+    costs.extend(has_tables_alone.then(|| (Measure::DirectBackend, at_the_backend(api))));
+    costs
+}
 
 /// Returns a client's frame to its load balancer address.
 fn serve(lab: &Lab<'_>, endpoint: Endpoint) -> Frame {
@@ -26,8 +35,8 @@ fn going_to(destination: SocketAddr, length: usize) -> Frame {
     std::array::from_fn(|at| headers.get(at).copied().unwrap_or(0))
 }
 
-/// node1 wraps each frame for node2. It takes a turn for each number of flows, in which every flow has a frame.
-pub fn at_the_ingress(api: &ControlPlane, subject: Subject, options: &Options) -> [Turn; 2] {
+/// node1 wraps each frame for node2. Every flow has one frame.
+fn at_the_ingress(api: &ControlPlane, subject: Subject) -> f64 {
     let lab = lab_for(api, subject);
     let sent = serve(&lab, lab.b.endpoint());
     let [proxy, _peer] = [&lab.node1, &lab.node2].map(|node| lab.start_on(node, &[FLAG]));
@@ -37,20 +46,14 @@ pub fn at_the_ingress(api: &ControlPlane, subject: Subject, options: &Options) -
     std::thread::sleep(Duration::from_millis(500));
 
     let wrapped = going_to((lab.node2.addresses[V4], Entrance::PORT).into(), VXLAN_LENGTH + FRAME_LENGTH);
-    let bursts = FLOWS.map(|flows| options.bursts.max(flows.div_ceil(BURST)));
-    let turns = [0, 1].map(|turn| {
-        let attach = || Traffic::attach_flows([sent, wrapped], FLOWS[turn], None, FEED, lab.uplink());
-        Turn::take(&lab, format!("{subject}, direct, {} flows", FLOWS[turn]), attach, [100, bursts[turn]])
-    });
-    subject
-        .edge
-        .iter()
-        .for_each(|hook| require_forwarded(&proxy, &format!("direct_{}", hook.name()), bursts.iter().sum()));
-    turns
+    let attach = || Traffic::attach_flows([sent, wrapped], FLOWS, None, FEED, lab.uplink());
+    let cost = per_packet(&lab, attach, [100, FLOWS.div_ceil(BURST)]);
+    subject.edge.iter().for_each(|hook| require_forwarded(&proxy, &format!("direct_{}", hook.name()), FLOWS / BURST));
+    cost
 }
 
 /// node1 unwraps and translates each frame. Its backend lies beyond its link, so that the frames can be timed.
-pub fn at_the_backend(api: &ControlPlane, options: &Options) -> Turn {
+fn at_the_backend(api: &ControlPlane) -> f64 {
     let lab = lab_for(api, Subject::fairlead(Mode::Nftables));
     let mut sent = serve(&lab, Endpoint { addresses: lab.b.addresses.clone(), ..lab.a.endpoint() });
     let proxy = lab.start(&[FLAG]);
@@ -61,6 +64,6 @@ pub fn at_the_backend(api: &ControlPlane, options: &Options) -> Turn {
     let ends = [&lab.node2, &lab.node1].map(|node| SocketAddr::new(node.addresses[V4], Entrance::PORT));
     let vxlan = [headers(ends, VXLAN_LENGTH + FRAME_LENGTH), entrance.header()].concat().try_into().ok();
     let translated = going_to((lab.b.addresses[V4], BACKEND_PORT).into(), FRAME_LENGTH);
-    let attach = || Traffic::attach_flows([sent, translated], FLOWS[0], vxlan, FEED, lab.uplink());
-    Turn::take(&lab, "nftables, direct, at the backend's node".into(), attach, [100, options.bursts])
+    let attach = || Traffic::attach_flows([sent, translated], FEW_FLOWS, vxlan, FEED, lab.uplink());
+    per_packet(&lab, attach, [100, BURSTS])
 }
