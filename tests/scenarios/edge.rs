@@ -126,10 +126,22 @@ fn closed_connections_give_way_to_those_that_the_backend_will_take(lab: &Lab<'_>
     let open = |address: SocketAddr| {
         let client = lab.outside.socket(Family::of(address.ip()), socket2::Type::STREAM, 0);
         client.connect_timeout(&address.into(), Duration::from_secs(5)).unwrap();
-        client.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         (client, listener.accept().unwrap().0)
     };
-    let mut lasting = Vec::from_iter(web.balancer().addresses.into_iter().map(open));
+    let mut lasting = Vec::from_iter(web.balancer().addresses.repeat(2).into_iter().map(open));
+    // Of these both FINs pass the node, but the answer is lost beyond it.
+    let ports = lasting[2..].iter().map(|(client, _)| client.local_addr().unwrap().as_socket().unwrap().port());
+    let losses = ["ipv4", "ipv6"]
+        .into_iter()
+        .zip(ports)
+        .map(|(family, port)| format!("meta nfproto {family} tcp dport {port} drop;"));
+    let losses = String::from_iter(losses);
+    lab.outside.nft(&format!("table inet loss {{ chain in {{ type filter hook input priority 0; {losses} }}; }}"));
+    let unfinished = Vec::from_iter(lasting.drain(2..).map(|(client, mut server)| {
+        client.shutdown(Shutdown::Write).and_then(|()| server.read(&mut [0])).and_then(|_| server.write(b"!")).unwrap();
+        client
+    }));
     for timestamps in ["1", "1", "1", "0", "0", "1", "1"] {
         lab.outside.sysctl("ipv4/tcp_timestamps", timestamps);
         for (mut client, server) in web.balancer().addresses.repeat(20).into_iter().map(open) {
@@ -138,9 +150,11 @@ fn closed_connections_give_way_to_those_that_the_backend_will_take(lab: &Lab<'_>
         }
         std::thread::sleep(Duration::from_millis(350));
     }
-    // There are 64 ports in the two families, for 282 connections.
+    // There are 64 ports in the two families, for 284 connections.
     assert!(flows(&proxy, "taken") > 220.0, "{}", counters(&proxy));
-    assert_eq!(lab.outside.sh("awk '/^Tcp: [0-9]/ { print $13, $15 }' /proc/net/snmp"), "0 0\n", "repeats and resets");
+    assert_eq!(["TcpExtTCPSynRetrans", "TcpOutRsts"].map(|it| statistic(&lab.outside, it)), [0, 0]);
+    lab.outside.nft("delete table inet loss");
+    unfinished.into_iter().for_each(|mut client| client.read_exact(&mut [0]).unwrap());
     for (client, server) in &mut lasting {
         server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap();
     }

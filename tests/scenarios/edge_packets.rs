@@ -26,12 +26,6 @@ scenarios! {
 
 sockopt_impl!(NoChecksum, SetOnly, libc::SOL_SOCKET, libc::SO_NO_CHECK, bool);
 
-/// The sum of some of the host's network counters.
-fn statistic(host: &Host, pattern: &str) -> u64 {
-    let listing = host.sh(&format!("nstat --ignore --noupdate --zeros '{pattern}'"));
-    listing.lines().filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum()
-}
-
 /// The first datagrams may be spent on learning the path's MTU.
 #[track_caller]
 fn echoes_datagram(mut socket: &Socket, length: usize) {

@@ -70,3 +70,9 @@ pub fn set_timeout(lab: &Lab<'_>, name: &str, seconds: u32) {
 pub fn has_pins(lab: &Lab<'_>) -> bool {
     pins(&lab.node1).contains("edge-")
 }
+
+/// The sum of some of the host's network counters.
+pub fn statistic(host: &Host, pattern: &str) -> u64 {
+    let listing = host.sh(&format!("nstat --ignore --noupdate --zeros '{pattern}'"));
+    listing.lines().filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum()
+}

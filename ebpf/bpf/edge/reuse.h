@@ -7,7 +7,7 @@
 
 #include "track.h"
 
-// Longer than Linux waits before it sends a FIN again.
+// For what is still on its way, and for a last ACK that is lost between here and the backend.
 #define QUIET (250 * MILLISECOND)
 // For a timestamp's rounding, and for a SYN that was slower than the connection's last packet.
 #define TIMESTAMP_SLACK 100
@@ -57,17 +57,25 @@ CHECKED_ALONE int give_way(struct leg *old, const struct tuple *key, const struc
 	if (!old || !key || !next || old->side != FROM_BACKEND)
 		return false;
 	__u32 state = old->state;
-	bool is_closed = state & SURE_RESET || (state & CLIENT_FIN && state & BACKEND_FIN);
+	bool has_fins = state & CLIENT_FIN && state & BACKEND_FIN;
 
-	if (!is_closed || !(state & ESTABLISHED) || state & RETIRED || next->born < old->seen + QUIET ||
-	    !is_ahead(next, old, old->seen))
+	if (!(has_fins || state & SURE_RESET) || !(state & ESTABLISHED) || state & RETIRED ||
+	    next->born < old->seen + QUIET || !is_ahead(next, old, old->seen))
 		return false;
 	struct leg *partner = partner_of(old, key);
-	if (partner && partner->seen > old->seen && (next->born < partner->seen + QUIET || !is_ahead(next, old, partner->seen)))
+	if (!partner || next->born < partner->seen + QUIET || !is_ahead(next, old, partner->seen))
+		return false;
+	// Until both FINs are acknowledged, something may still have to be sent again.
+	if (!(state & SURE_RESET) &&
+	    (bpf_ntohl(old->acknowledged) != partner->awaited || bpf_ntohl(partner->acknowledged) != old->awaited))
 		return false;
 	// The agent and a client claim the one leg, and a backend the other.
-	if ((partner && !claim(partner, state)) || !claim(old, state))
+	if (!claim(partner, state))
 		return false;
+	if (!claim(old, state)) {
+		__sync_fetch_and_and(&partner->state, ~RETIRED);
+		return false;
+	}
 	delete_flow(old, key, partner);
 	return true;
 }

@@ -39,14 +39,16 @@ static __always_inline bool claim(struct leg *leg, __u32 state)
 	return !(state & RETIRED) && __sync_val_compare_and_swap(&leg->state, state, state | RETIRED) == state;
 }
 
-static __always_inline void delete_flow(const struct leg *leg, const struct tuple *key, bool with_partner)
+static __always_inline void delete_flow(const struct leg *leg, const struct tuple *key, struct leg *partner)
 {
 	struct tuple own = *key, answer;
 
 	reverse(&answer, &leg->to);
-	// The claimed leg goes last. Left alone, the other could give way to a successor, which would then go in its place.
-	if (with_partner)
+	// Unmarked, the other leg could give way to a successor, which would then go in its place.
+	if (partner) {
+		__sync_fetch_and_or(&partner->state, RETIRED);
 		bpf_map_delete_elem(&flows, &answer);
+	}
 	bpf_map_delete_elem(&flows, &own);
 }
 
@@ -72,15 +74,20 @@ CHECKED_ALONE int track_tcp(struct leg *leg, const struct packet *it)
 			state |= SURE_RESET;
 	} else if (flags & SYN) {
 		if (leg->side == FROM_BACKEND && !(leg->state & ESTABLISHED)) {
-			leg->backend_sequence = sequence;
+			leg->awaited = sequence;
 			state = ANSWERED;
 		}
 	} else {
 		if (flags & ACK && leg->side == FROM_CLIENT && leg->state & ANSWERED &&
-		    bpf_ntohl(it->transport.acknowledged) - partner->backend_sequence < WINDOW)
+		    bpf_ntohl(it->transport.acknowledged) - partner->awaited < WINDOW)
 			state = ESTABLISHED;
-		if (flags & FIN && is_plausible)
+		if (flags & FIN && is_plausible) {
+			__u32 headers = it->transport_at - it->network_at + (it->transport.words >> 4) * 4;
+
 			state |= leg->side == FROM_CLIENT ? CLIENT_FIN : BACKEND_FIN;
+			if ((state | leg->state) & ESTABLISHED)
+				leg->awaited = sequence + it->length - headers + 1;
+		}
 		// The side that seemed to reset carries on, so the reset was not its own.
 		if (is_plausible && (leg->state & (CLIENT_RESET | BACKEND_RESET)) == own_reset) {
 			__sync_fetch_and_and(&leg->state, ~(RESET | SURE_RESET | own_reset));
@@ -135,7 +142,7 @@ CHECKED_ALONE int reopen(struct leg *leg, const struct packet *it, __u64 now)
 	struct leg *partner = partner_of(leg, &it->tuple);
 	if (!claim(leg, state))
 		return BEING_RETIRED;
-	delete_flow(leg, &it->tuple, partner && !keeps_port);
+	delete_flow(leg, &it->tuple, keeps_port ? 0 : partner);
 	return NEW_CONNECTION;
 }
 

@@ -91,7 +91,8 @@ struct leg {
 	// XDP may forward what arrives on this device for this MAC address.
 	__u32 xdp_device;
 	__u16 xdp_mac[4];
-	__u32 backend_sequence;
+	// What acknowledges this leg's sender: the backend's first sequence number, and later the end of a FIN.
+	__u32 awaited;
 	// That of the client's SYN.
 	__u32 client_timestamp;
 };
