@@ -26,6 +26,13 @@ impl Freshness {
         self.set(kind, false);
     }
 
+    /// For when a watch that seemed to resume turns out not to have.
+    pub fn lost_since(&self, kind: Kind, time: Instant) {
+        let watches = &mut *self.watches.lock();
+        let known = watches.get(&kind).filter(|(is_followed, _)| !is_followed).map_or(time, |(_, since)| *since);
+        watches.insert(kind, (false, known.min(time)));
+    }
+
     fn set(&self, kind: Kind, is_followed: bool) {
         let watches = &mut *self.watches.lock();
         if watches.get(&kind).is_none_or(|it| it.0 != is_followed) {

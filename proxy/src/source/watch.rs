@@ -157,6 +157,7 @@ impl<T: Readable> Watcher<T> {
                     // A server that has restarted says this to every agent, and the state is stale until the list.
                     let outage = self.lost_at.map_or(Duration::ZERO, |at| at.elapsed());
                     if matches!(error, Error::Status(api::Status { code: 410, .. })) && was_watching {
+                        self.with.freshness.lost_since(T::KIND, Instant::now() - outage);
                         asked_for = self.list_spread().min(2 * outage).mul_f64(fastrand::f64());
                         // That spread takes the place of a long back-off.
                         if self.precaution.take().is_some() {
@@ -313,7 +314,10 @@ impl<T: Readable> Watcher<T> {
         };
         let request = Self::resource().watch(&parameters.timeout(seconds), &self.version);
         let mut reader = self.get(request, Duration::from_secs(seconds.into()) + PATIENCE).await?;
-        self.with.freshness.followed(T::KIND);
+        // Until the precaution is taken, nothing shows that the state is right.
+        if self.precaution.is_none() {
+            self.with.freshness.followed(T::KIND);
+        }
         self.watching_since = Some(Instant::now());
         while let Some((event, bytes)) = reader.event().await? {
             self.version = match event.as_str() {

@@ -26,7 +26,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(25);
 /// Together these notice a silent connection within 25 s, without ending any watch.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
-const HANDOVER: Duration = Duration::from_secs(2);
+/// How long one dial waits for another.
+const HANDOVER: Duration = Duration::from_secs(3);
 const HTTP_1: &[u8] = b"\x08http/1.1";
 const HTTP_2_OR_1: &[u8] = b"\x02h2\x08http/1.1";
 
@@ -77,7 +78,11 @@ struct Dialer {
 impl Dialer {
     /// Until it has a connection, hyper dials for every request. Each handshake costs the server a signature.
     async fn dial_or_share(&self) -> Result<Link, BoxError> {
-        let (asked_at, mut shared_since) = (Instant::now(), self.shared_since.lock().await);
+        let asked_at = Instant::now();
+        // Behind a balancer, another dial may reach a server that answers.
+        let Ok(mut shared_since) = tokio::time::timeout(HANDOVER, self.shared_since.lock()).await else {
+            return self.dial().await;
+        };
         if shared_since.is_some_and(|since| since > asked_at) {
             drop(shared_since);
             // hyper gives the request that connection meanwhile, and then no longer heeds this dial.
