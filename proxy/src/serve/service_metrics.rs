@@ -80,6 +80,10 @@ impl Totals {
                         }
                     }
                 }
+                // A survey can pass over a frontend that moves from one set to another meanwhile.
+                if port.frontends.iter().any(|frontend| !survey.contains_key(&frontend.key)) {
+                    before.into_iter().for_each(|(identity, value)| _ = totals.seen.entry(identity).or_insert(value));
+                }
                 self.ports.insert(key, totals);
             }
         }
@@ -134,4 +138,25 @@ async fn read(view: &Arc<View>) -> Result<Vec<Reading>, String> {
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use model::{Model, Update, samples};
+
+    use super::*;
+
+    #[test]
+    fn a_frontend_that_one_survey_misses_is_not_counted_twice() {
+        let (mut model, mut totals) = (Model::new(samples::settings()), Totals::default());
+        model.apply(Update::Object(samples::service("web", [10, 96, 0, 1].into(), 1, |_| {})));
+        model.settle();
+        let port = model.ports(Family::V4).next().unwrap();
+        for value in [Some(5), None, Some(7)] {
+            let count = |value| (port.frontends[0].key, vec![Count::new(Outcome::Rejected, value, "the one counter")]);
+            let survey = Survey::from_iter(value.map(count));
+            totals.add(vec![(Family::V4, survey, vec![(port.clone(), PortStatus::default())])]);
+        }
+        assert_eq!(totals.refusals[&port.id.service], [7, 0]);
+    }
 }
