@@ -75,7 +75,7 @@ test-neighbours: setup
 bench: setup
 	scripts/setup.sh bench
 	cargo build --locked --release --workspace --bin fairlead --bin fairlead-bench
-	scripts/as-root.sh "$(TARGET)/release/fairlead-bench" $(ARGS)
+	scripts/as-root.sh "$(TARGET)/release/fairlead-bench" $(or $(ARGS),--page docs/performance.md)
 
 bench-edge:
 	$(MAKE) bench ARGS="--sizes --parts edge $(ARGS)"

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use lab::{ControlPlane, Endpoint, Family, Host, Lab, PerFamily, Protocol, Service};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// As the EndpointSlice controller packs them.
@@ -11,7 +12,7 @@ const ENDPOINTS_PER_SLICE: usize = 100;
 /// With fewer, the client would run out of ports for its UDP flows. A lone Service is measured without them.
 const FEWEST_SERVICES: u32 = 100;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Size {
     pub services: u32,
     pub endpoints: u32,

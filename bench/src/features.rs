@@ -21,7 +21,7 @@ pub fn run(subjects: &[Subject]) -> Section {
         }
         row
     };
-    Section { title: "Optional features".into(), rows: subjects.iter().map(of_subject).collect() }
+    Section::new("Optional features", subjects.iter().map(of_subject))
 }
 
 /// One node counts and the other does not. Then they swap, which cancels what else differs between them.

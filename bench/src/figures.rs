@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Size;
 
 macro_rules! measures {
     ($($name:ident: $title:literal, $unit:literal;)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum Measure { $($name,)* }
 
@@ -21,6 +23,7 @@ macro_rules! measures {
 
 measures! {
     Start: "Start to first answer", "s";
+    PlainDownload: "The download without gzip", "s";
     StartCpu: "CPU for the start", "s";
     RestartCpu: "CPU for a restart over those rules", "s";
     RestartOverStart: "That, over the start", "x";
@@ -44,7 +47,7 @@ measures! {
     UdpMove: "A pinned flow has moved", "ms";
     LagBesideUdp: "A TCP change meanwhile, behind the watcher", "ms";
     Repair: "Rules flushed to first answer", "ms";
-    WholeRepair: "Rules flushed until all answer", "ms";
+    WholeRepair: "Rules flushed until three samples answer", "ms";
     PeakRss: "Peak RSS, with children", "MiB";
     KernelMemory: "Kernel memory", "MiB";
     IdleCpu: "Idle CPU", "%";
@@ -73,6 +76,7 @@ measures! {
     ServerRestartBytes: "The server restarts: sent to each", "kB";
     RestartLists: "The server restarts: lists of slices", "for each";
     RestartPeak: "The server restarts: sent in the busiest second", "% of all";
+    RestartSpan: "The server restarts: until 95 % is sent", "s";
     LargeStartCpu: "Extrapolated to 5,000 nodes: CPU when all start", "s";
     LargeStartBytes: "Extrapolated to 5,000 nodes: sent when all start", "MB";
     LargeChangeCpu: "Extrapolated to 5,000 nodes: CPU for a change", "ms";
@@ -87,7 +91,7 @@ measures! {
     ConnectionRate: "Connections", "1/s";
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Spread {
     pub median: f64,
     pub least: f64,
@@ -95,7 +99,7 @@ pub struct Spread {
     pub samples: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Row {
     pub contender: String,
     pub figures: BTreeMap<Measure, Spread>,
@@ -103,10 +107,22 @@ pub struct Row {
     pub over_the_limit: Option<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Section {
     pub title: String,
+    /// For the table of sizes.
+    pub size: Option<Size>,
     pub rows: Vec<Row>,
+}
+
+impl Section {
+    pub fn new(title: impl ToString, rows: impl IntoIterator<Item = Row>) -> Self {
+        Self { title: title.to_string(), size: None, rows: rows.into_iter().collect() }
+    }
+
+    pub fn is_from_manifests(&self) -> bool {
+        self.rows.iter().any(|row| row.figures.contains_key(&Measure::Replace))
+    }
 }
 
 impl Row {

@@ -26,6 +26,8 @@ struct Cost {
     bytes: f64,
     /// The most in any one second.
     peak_bytes: f64,
+    /// In seconds, until 95 % of the bytes were sent.
+    span: f64,
 }
 
 struct Server<'a> {
@@ -44,7 +46,7 @@ pub fn run(agents: u8) -> Section {
     // kube-proxy asks the same of the server in every mode, and this one leaves the most of the machine to the server.
     let subjects = [(1, Subject::fairlead(Mode::Nftables)), (2, Subject::kube_proxy(Mode::Iptables(Variant::Legacy)))];
     let rows = subjects.map(|(turn, subject)| measure(&server, turn, subject, agents, alone));
-    Section { title: format!("A fleet of {agents} at {SIZE}"), rows: rows.into() }
+    Section::new(format!("A fleet of {agents} at {SIZE}"), rows)
 }
 
 fn measure(server: &Server<'_>, turn: u8, subject: Subject, agents: u8, alone: [Cost; 2]) -> Row {
@@ -85,6 +87,7 @@ fn measure(server: &Server<'_>, turn: u8, subject: Subject, agents: u8, alone: [
     put(Measure::LargeStartBytes, start.bytes * LARGE_CLUSTER / 1e6);
     put(Measure::LargeChangeCpu, (churn.cpu - alone[0].cpu) * LARGE_CLUSTER * 1e3 / changes);
     row.put(Measure::RestartPeak, [100.0 * restart.peak_bytes / restart.bytes]);
+    row.put(Measure::RestartSpan, [restart.span]);
     row
 }
 
@@ -147,9 +150,12 @@ impl Server<'_> {
             sampler.join().expect("it only reads")
         });
         let seconds = samples.windows(SAMPLES_PER_SECOND as usize + 1);
+        let bytes = samples[samples.len() - 1] - samples[0];
+        let share = samples.partition_point(|sent| sent - samples[0] < 0.95 * bytes) as f64 / samples.len() as f64;
         Cost {
+            span: share * started.elapsed().as_secs_f64(),
             cpu: (cpu_of(&fabric.cgroup) - cpu).as_secs_f64() - self.idle * started.elapsed().as_secs_f64(),
-            bytes: samples[samples.len() - 1] - samples[0],
+            bytes,
             peak_bytes: seconds.map(|it| it[it.len() - 1] - it[0]).fold(0.0, f64::max),
         }
     }

@@ -27,9 +27,9 @@ fn connect(api: &ControlPlane) -> (Runtime, kube::Client) {
 }
 
 /// Calls `arrived` for each piece of the answer, and decodes nothing.
-async fn get(client: kube::Client, path: String, mut arrived: impl FnMut()) {
+async fn get(client: kube::Client, path: String, encoding: &'static str, mut arrived: impl FnMut()) {
     let request = http::Request::get(path).header("accept", "application/vnd.kubernetes.protobuf");
-    let request = request.header("accept-encoding", "gzip");
+    let request = request.header("accept-encoding", encoding);
     let response = client.send(request.body(Vec::new().into()).expect("a request")).await.expect("an answer");
     assert!(response.status().is_success(), "{}", response.status());
     let mut body = response.into_body();
@@ -53,16 +53,18 @@ pub fn measure(Cluster { api, size }: &Cluster, is_thorough: bool) -> Row {
     row
 }
 
-/// Both lists at once, as compressed protobuf from the server's cache.
+/// Both lists at once, as protobuf from the server's cache.
 fn download(api: &ControlPlane, row: &mut Row) {
     let (runtime, client) = connect(api);
-    let once = |_| {
+    let once = |encoding| {
         let started = Instant::now();
-        let list = |path| runtime.spawn(get(client.clone(), format!("{path}?resourceVersion=0&{SELECTOR}"), || {}));
+        let list =
+            |path| runtime.spawn(get(client.clone(), format!("{path}?resourceVersion=0&{SELECTOR}"), encoding, || {}));
         ["/api/v1/services", SLICES].map(list).into_iter().for_each(|it| runtime.block_on(it).expect("a list"));
         started.elapsed().as_secs_f64()
     };
-    row.put(Measure::Start, (0..9).map(once));
+    row.put(Measure::Start, ["gzip"; 9].map(once));
+    row.put(Measure::PlainDownload, ["identity"; 9].map(once));
 }
 
 /// Notes when the events of one slice arrive.
@@ -76,7 +78,7 @@ impl Watcher {
         let ((runtime, client), (sender, arrivals)) = (connect(api), mpsc::channel());
         let name = slice["metadata"]["name"].as_str().expect("a name");
         let path = format!("{SLICES}?watch=true&resourceVersion=0&fieldSelector=metadata.name={name}");
-        runtime.spawn(get(client, path, move || _ = sender.send(Instant::now())));
+        runtime.spawn(get(client, path, "identity", move || _ = sender.send(Instant::now())));
         let watcher = Self { arrivals, _runtime: runtime };
         watcher.first_since(Instant::now() - Duration::from_secs(1));
         watcher

@@ -15,6 +15,7 @@ mod floors;
 mod manifests;
 mod meter;
 mod nodes;
+mod page;
 mod relay;
 mod report;
 mod stalls;
@@ -28,6 +29,7 @@ use lab::{ControlPlane, Mode, Subject, Variant};
 
 use crate::cluster::{Cluster, Size};
 use crate::figures::{Measure, Section};
+use crate::report::Results;
 
 const MODES: [Mode; 5] =
     [Mode::Nftables, Mode::Ebpf, Mode::Iptables(Variant::Nft), Mode::Iptables(Variant::Legacy), Mode::Userspace];
@@ -36,9 +38,9 @@ const THEIR_MODES: [Mode; 3] = [Mode::Iptables(Variant::Legacy), Mode::Nftables,
 
 const PARTS: [&str; 12] = [
     "none",
-    "fleet",
-    "edge",
     "manifests",
+    "edge",
+    "fleet",
     "read-backs",
     "wide",
     "sweeps",
@@ -55,7 +57,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "10000x5,100x5,1000x5,5000x50,44000x2,1x5000")]
     sizes: Vec<Size>,
     /// Further parts
-    #[arg(long, value_delimiter = ',', default_values = &PARTS[1..], value_parser = PARTS)]
+    #[arg(long, value_delimiter = ',', default_values = &PARTS[1..4], value_parser = PARTS)]
     parts: Vec<String>,
     /// How many agents the fleet has
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u8).range(1..=250))]
@@ -78,11 +80,25 @@ struct Options {
     /// The folder for results.json, tables.md and chart.svg
     #[arg(long, default_value = "target/bench")]
     output: PathBuf,
+    /// The manual's page, whose tables and chart are to be those of this run
+    #[arg(long)]
+    page: Option<PathBuf>,
+    /// Measure nothing, and take the results that are in the folder
+    #[arg(long, requires = "page")]
+    last_run: bool,
 }
 
 fn main() {
     lab::enter();
     let mut options = Options::parse();
+    let results = if options.last_run { Results::load(&options.output) } else { measure(&mut options) };
+    let results = results.unwrap_or_else(|error| panic!("no results in {:?}: {error}", options.output));
+    if let Some(page) = &options.page {
+        page::write(page, &results).unwrap_or_else(|error| panic!("cannot write {page:?}: {error}"));
+    }
+}
+
+fn measure(options: &mut Options) -> std::io::Result<Results> {
     if options.quick {
         (options.sizes, options.parts) = (vec![Size { services: 1000, endpoints: 5 }], Vec::new());
     }
@@ -91,13 +107,12 @@ fn main() {
         Vec::from_iter(subjects.filter(|it| options.only.is_empty() || options.only.contains(&it.to_string())));
     let ours = Vec::from_iter(subjects.iter().copied().filter(|it| it.is_fairlead()));
     let with_tables = Vec::from_iter(ours.iter().copied().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)));
-    let (mut sections, mut starts) = (Vec::new(), Vec::new());
+    let (mut results, mut starts) = (Results::new()?, Vec::new());
     // Saved after each section, so that a long run can be read while it goes on.
     let mut add = |section: Section| {
         print!("{}", report::table(&section));
-        sections.push(section);
-        report::save(&options.output, &sections)
-            .unwrap_or_else(|error| panic!("cannot write to {:?}: {error}", options.output));
+        results.sections.push(section);
+        results.save(&options.output).unwrap_or_else(|error| panic!("cannot write to {:?}: {error}", options.output));
     };
     for (index, &size) in options.sizes.iter().enumerate() {
         eprintln!("creating {size}");
@@ -118,12 +133,13 @@ fn main() {
         });
         add(Section {
             title: size.to_string(),
+            size: Some(size),
             rows: [floors::measure(&cluster, index == 0)].into_iter().chain(rows).collect(),
         });
     }
     for part in &options.parts {
         match &**part {
-            "manifests" => add(manifests::run(&ours)),
+            "manifests" => manifests::run(&with_tables).into_iter().for_each(&mut add),
             "read-backs" => add(stalls::read_back::run(&ControlPlane::start(), &with_tables)),
             "wide" => add(stalls::wide::run(&ours)),
             "sweeps" => add(stalls::sweeps::run(&with_tables)),
@@ -137,4 +153,5 @@ fn main() {
             _ => {}
         }
     }
+    Ok(results)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use lab::{ControlPlane, Lab, Mode, Proxy, Service, Subject, Wiring};
+use lab::{ControlPlane, Lab, Proxy, Service, Subject, Wiring};
 
 use crate::cluster::{self, Size};
 use crate::contender;
@@ -21,16 +21,13 @@ pub fn save(folder: &Path, name: &str, services: impl Iterator<Item = Service>) 
         .expect("a file");
 }
 
-pub fn run(subjects: &[Subject]) -> Section {
-    let (api, mut rows) = (ControlPlane::without_api(), Vec::new());
-    for size in [1000, 10_000, 100_000].map(|services| Size { services, endpoints: 5 }) {
+pub fn run(subjects: &[Subject]) -> [Section; 3] {
+    let api = ControlPlane::without_api();
+    [1000, 10_000, 100_000].map(|services| Size { services, endpoints: 5 }).map(|size| {
         let folder = fillers(size);
-        for subject in subjects.iter().filter(|it| matches!(it.mode, Mode::Nftables | Mode::Ebpf)) {
-            let name = format!("{subject}, {} x 5", size.services);
-            rows.push(row(&name, &Lab::new(&api, *subject, Wiring::Bridge), size, folder.path(), &[]));
-        }
-    }
-    Section { title: "From manifests".into(), rows }
+        let row = |it: &Subject| row(&it.to_string(), &Lab::new(&api, *it, Wiring::Bridge), size, folder.path(), &[]);
+        Section { size: Some(size), ..Section::new(format!("{size}, from manifests"), subjects.iter().map(row)) }
+    })
 }
 
 /// A folder with all the Services but the samples.

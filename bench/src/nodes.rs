@@ -61,5 +61,5 @@ pub fn run() -> Section {
         row.put(Measure::PeakRss, [meter.peak_rss_mib()]);
         row
     };
-    Section { title: format!("{NODES} Nodes"), rows: [(1, &[][..]), (2, &["--direct-return"])].map(measure).into() }
+    Section::new(format!("{NODES} Nodes"), [(1, &[][..]), (2, &["--direct-return"])].map(measure))
 }

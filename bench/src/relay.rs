@@ -38,7 +38,7 @@ pub fn compare(api: &ControlPlane) -> Section {
         row.put(Measure::ConnectionRate, rounds.iter().map(|round| round[index].1));
         row
     };
-    Section { title: "The relay beside HAProxy".into(), rows: contenders.into_iter().enumerate().map(row).collect() }
+    Section::new("The relay beside HAProxy", contenders.into_iter().enumerate().map(row))
 }
 
 /// One stream, echoed. Counts the bytes that come back.

@@ -112,7 +112,7 @@ impl Traffic {
     /// Sends these frames as one burst, and replaces each by the first 64 bytes that came back, or else by zeros.
     pub fn play(&mut self, frames: &mut Script) -> Result<Option<Duration>, Error> {
         const PUT_OFF: Duration = Duration::from_millis(10);
-        let written = self.scripts.set(0, &*frames, 0).and_then(|()| self.scripts.set(1, [[0; _]; _], 0));
+        let written = self.scripts.set(0, *frames, 0).and_then(|()| self.scripts.set(1, [[0; _]; _], 0));
         let took = written.map_err(Error::during("write to a BPF map")).and_then(|()| self.burst())?;
         if took.is_none() {
             std::thread::sleep(PUT_OFF);

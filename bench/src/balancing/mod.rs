@@ -68,8 +68,8 @@ pub fn run(subjects: &[Subject]) -> Vec<Section> {
     let of_subject = |subject: &Subject| {
         let peer = subjects.iter().filter(|it| !it.is_fairlead() && it.mode == subject.mode);
         let trials = all.map(|asked| (*subject, asked)).into_iter().chain(peer.map(|it| (*it, Asked::Nothing)));
-        let rows = trials.map(|(subject, asked)| measure(&Lab::new(&api, subject, Wiring::Bridge), asked)).collect();
-        Section { title: format!("Balancing in the {subject} mode"), rows }
+        let rows = trials.map(|(subject, asked)| measure(&Lab::new(&api, subject, Wiring::Bridge), asked));
+        Section::new(format!("Balancing in the {subject} mode"), rows)
     };
     let mut sections =
         Vec::from_iter(subjects.iter().filter(|it| it.is_fairlead() && !it.is_iptables()).map(of_subject));
@@ -81,9 +81,8 @@ pub fn run(subjects: &[Subject]) -> Vec<Section> {
         let flag = format!("--service-default=algorithm={algorithm}");
         manifests::row(algorithm, &Lab::new(&api, nftables, Wiring::Bridge), size, folder.path(), &[&flag])
     };
-    let rows = || ["random", "hash", "least-connections"].map(with_default).into();
-    sections
-        .extend(subjects.contains(&nftables).then(|| Section { title: format!("A default for {size}"), rows: rows() }));
+    let rows = || ["random", "hash", "least-connections"].map(with_default);
+    sections.extend(subjects.contains(&nftables).then(|| Section::new(format!("A default for {size}"), rows())));
     sections
 }
 

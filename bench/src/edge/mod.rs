@@ -49,7 +49,7 @@ pub fn run(rounds: u16) -> Section {
         }
         row
     };
-    Section { title: "The edge path".into(), rows: SUBJECTS.into_iter().enumerate().map(row).collect() }
+    Section::new("The edge path", SUBJECTS.into_iter().enumerate().map(row))
 }
 
 fn lab_for(api: &ControlPlane, subject: Subject) -> Lab<'_> {

@@ -80,6 +80,8 @@ impl Player {
             counted.extend(times.into_iter().sum::<Option<Duration>>().filter(|_| due.as_secs() >= 1));
         }
         assert!(started.elapsed() < span.mul_f64(1.1), "the connections came too slowly");
+        let due = (span.as_secs() as u32 - 1) * rate / BURST;
+        assert!(counted.len() as u32 > due / 4 * 3, "only {} of {due} bursts were handled in one go", counted.len());
         counted.iter().sum::<Duration>() / (counted.len() as u32 * BURST)
     }
 

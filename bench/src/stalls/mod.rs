@@ -26,7 +26,7 @@ fn section(title: &str, subjects: &[Subject], measure: fn(&Lab<'_>, &mut Row) ->
         }
         row
     };
-    Section { title: title.into(), rows: subjects.iter().map(of_subject).collect() }
+    Section::new(title, subjects.iter().map(of_subject))
 }
 
 /// Endpoints that exist nowhere.

@@ -33,7 +33,7 @@ pub fn run(api: &ControlPlane, subjects: &[Subject]) -> Section {
             rows.push(row);
         }
     }
-    Section { title: "Read-backs".into(), rows }
+    Section::new("Read-backs", rows)
 }
 
 fn measure(lab: &Lab<'_>, folder: &Path, row: &mut Row) -> Option<()> {
