@@ -99,15 +99,12 @@ impl Size {
 
     /// Whether a new connection to the Service is answered by `backend`.
     pub fn answers(self, lab: &Lab<'_>, number: u32, backend: &Host) -> bool {
-        self.answered_by(lab, number).as_deref() == Some(backend.name)
-    }
-
-    pub fn answered_by(self, lab: &Lab<'_>, number: u32) -> Option<String> {
         let (client, address) = match self.is_lone() {
             true => (&lab.outside, service(1).node_port(&lab.node1).addresses[0]),
             false => (&lab.client, address_of(number)),
         };
-        client.probe_with(None, address, Protocol::Tcp, std::time::Duration::from_millis(10)).backend().map(Into::into)
+        client.probe_with(None, address, Protocol::Tcp, std::time::Duration::from_millis(10)).backend()
+            == Some(backend.name)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lab::{Family, Lab, Protocol, Proxy, Subject, Wiring};
+use lab::{Family, Lab, Mode, Protocol, Proxy, Subject, Variant, Wiring};
 
 use crate::cluster::{self, Cluster, Size};
 use crate::connects;
@@ -65,7 +65,7 @@ fn measure(
             let before = updates.meter.cpu();
             std::thread::sleep(IDLE);
             row.put(Measure::IdleCpu, [100.0 * (updates.meter.cpu() - before).div_duration_f64(IDLE)]);
-            repair(lab, *size, limit, row)?;
+            repair(lab, &proxy, limit, row)?;
         }
         drop(proxy);
         return Some(());
@@ -82,16 +82,20 @@ pub fn start<'a>(
 ) -> Option<(Proxy<'a>, Duration, Duration)> {
     let (cpu, started) = (meter.cpu(), Instant::now());
     let proxy = spawn();
+    // In that mode some Services answer long before the others.
+    let has_head_start = lab.subject == Subject::fairlead(Mode::Iptables(Variant::Nft));
+    let is_whole = || !has_head_start || proxy.log().contains("in place family=IPv4");
     let answered = poll(limit, || {
         meter.peak_rss_mib();
-        size.samples().into_iter().all(|number| size.answers(lab, number, &lab.a))
+        size.samples().into_iter().all(|number| size.answers(lab, number, &lab.a)) && is_whole()
     })?;
     meter.rest(limit);
     Some((proxy, answered - started, meter.cpu() - cpu))
 }
 
-fn repair(lab: &Lab<'_>, size: Size, limit: Duration, row: &mut Row) -> Option<()> {
-    let variant = lab.subject.variant().name();
+fn repair(lab: &Lab<'_>, proxy: &Proxy<'_>, limit: Duration, row: &mut Row) -> Option<()> {
+    let repairs = || proxy.log().matches("repaired family=IPv4").count();
+    let (variant, before) = (lab.subject.variant().name(), repairs());
     lab.node1.sh(&if lab.subject.is_iptables() {
         format!("iptables-{variant} --wait -t nat -F")
     } else {
@@ -103,11 +107,7 @@ fn repair(lab: &Lab<'_>, size: Size, limit: Duration, row: &mut Row) -> Option<(
         lab.outside.probe_with(None, address, Protocol::Tcp, Duration::from_millis(10)).backend().is_some()
     })?;
     row.put(Measure::Repair, [milliseconds(repaired - flushed)]);
-    let whole = poll(limit, || {
-        size.samples()
-            .into_iter()
-            .all(|number| size.answered_by(lab, number).is_some_and(|it| it != lab.elsewhere.name))
-    })?;
+    let whole = poll(limit, || repairs() > before)?;
     row.put(Measure::WholeRepair, [milliseconds(whole - flushed)]);
     Some(())
 }

@@ -22,7 +22,7 @@ macro_rules! measures {
 }
 
 measures! {
-    Start: "Start to first answer", "s";
+    Start: "Start until all Services answer", "s";
     PlainDownload: "The download without gzip", "s";
     StartCpu: "CPU for the start", "s";
     RestartCpu: "CPU for a restart over those rules", "s";
@@ -47,7 +47,7 @@ measures! {
     UdpMove: "A pinned flow has moved", "ms";
     LagBesideUdp: "A TCP change meanwhile, behind the watcher", "ms";
     Repair: "Rules flushed to first answer", "ms";
-    WholeRepair: "Rules flushed until three samples answer", "ms";
+    WholeRepair: "Rules flushed until all are back", "ms";
     PeakRss: "Peak RSS, with children", "MiB";
     KernelMemory: "Kernel memory", "MiB";
     IdleCpu: "Idle CPU", "%";
