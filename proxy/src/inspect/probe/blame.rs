@@ -80,9 +80,10 @@ pub async fn find(
                 let [request, reply] = sightings.get(&traced.client.port()).cloned().unwrap_or_default();
                 let has_passed = |hook: Hook| request == Some(Sighting::Leaving(hook as usize));
                 attempt.passed_this_node |= has_passed(Hook::Postrouting) || has_passed(Hook::Input);
-                let of_reply = || culprit(reply?, rules, &counters, &Packet::any(Family::of(traced.client.ip())));
+                let blame = |last, packet: &_| culprit(last, attempt.outcome, rules, &counters, packet);
+                let of_reply = || blame(reply?, &Packet::any(Family::of(traced.client.ip())));
                 attempt.dropped_by = request
-                    .and_then(|last| culprit(last, rules, &counters, &packet))
+                    .and_then(|last| blame(last, &packet))
                     .or_else(|| Some(format!("{}, on the way back", of_reply()?)))
                     .or(attempt.dropped_by.take());
             }
@@ -99,10 +100,12 @@ pub async fn find(
     }
 }
 
-fn culprit(last: Sighting, rules: &Rules, counters: &Counters, packet: &Packet) -> Option<String> {
+fn culprit(last: Sighting, outcome: Outcome, rules: &Rules, counters: &Counters, packet: &Packet) -> Option<String> {
     match last {
         Sighting::Dropped { family, table, chain, handle } => Some(name_rule(rules, family, &table, &chain, handle)),
         Sighting::Entering(hook) => Some(match &counters.risen(Hook::ALL[hook], packet, false)[..] {
+            // Such a drop is silent. The one traced packet may meet it, but it is not why the others were refused.
+            [] if outcome == Outcome::Refused => return None,
             [] => {
                 format!(
                     "something other than a rule at the {:?} hook, such as conntrack, a queue or a missing route",
@@ -173,5 +176,21 @@ impl Counters {
                 .extend((base.drops && earlier_base.packets < base.packets).then(|| table.describe(&base.chain, None)));
         }
         found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_that_vanishes_explains_silence_and_no_refusal() {
+        let (counters, packet) =
+            (Counters { before: Rules::default(), after: Rules::default() }, Packet::any(Family::V6));
+        let blame = |outcome| {
+            culprit(Sighting::Entering(Hook::Postrouting as usize), outcome, &counters.after, &counters, &packet)
+        };
+        assert!(blame(Outcome::Silent).is_some_and(|it| it.contains("at the Postrouting hook")));
+        assert_eq!(blame(Outcome::Refused), None);
     }
 }
