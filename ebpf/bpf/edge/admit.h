@@ -12,7 +12,7 @@
 #define MAX_DRAWS 32
 #define PORT_ATTEMPTS 48
 // Only after so many may a closed connection give way.
-#define FREE_PORT_ATTEMPTS 4
+#define FREE_PORT_ATTEMPTS 2
 // A prime, so that the attempts do not all fall in one run of used ports.
 #define PORT_STRIDE 8191
 // Longer than conntrack keeps an idle UDP flow.
