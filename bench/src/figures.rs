@@ -22,7 +22,7 @@ macro_rules! measures {
 }
 
 measures! {
-    Start: "Start until all Services answer", "s";
+    Start: "Start until Services answer", "s";
     PlainDownload: "The download without gzip", "s";
     StartCpu: "CPU for the start", "s";
     RestartCpu: "CPU for a restart over those rules", "s";
@@ -34,28 +34,28 @@ measures! {
     LastReset: "Slice written to the last reset", "s";
     UpdateBeforeResets: "Another Service's update before that", "ms";
     UpdateAmongResets: "The same meanwhile", "ms";
-    Update: "Slice written to first answer", "ms";
-    Lag: "The same, behind a bare watcher", "ms";
+    Update: "Update, from the API write", "ms";
+    Lag: "Update, from the watch event", "ms";
     BusyLag: "99th percentile of that, under churn", "ms";
     ChurnRate: "Churn reached", "changes/s";
     Replace: "File saved to first answer: one endpoint", "ms";
     Add: "File saved to first answer: a new Service", "ms";
-    NonUpdateCpu: "CPU for a non-update", "ms";
+    NonUpdateCpu: "CPU for an event that changes no rule", "ms";
     RenewalCpu: "CPU for a Node's new status", "ms";
     NewNodeCpu: "CPU for a new Node", "ms";
     UdpCpu: "CPU for a UDP change among 100,000 flows", "ms";
-    UdpMove: "A pinned flow has moved", "ms";
-    LagBesideUdp: "A TCP change meanwhile, behind the watcher", "ms";
+    UdpMove: "A live UDP flow reaches its new backend", "ms";
+    LagBesideUdp: "A TCP update during that, from the watch event", "ms";
     Repair: "Rules flushed to first answer", "ms";
     WholeRepair: "Rules flushed until all are back", "ms";
     PeakRss: "Peak RSS, with children", "MiB";
     KernelMemory: "Kernel memory", "MiB";
     IdleCpu: "Idle CPU", "%";
-    Connect: "A pod's connect to a cluster IP, over the floor", "x";
-    RoundTrip: "A round trip on it, over the floor", "x";
-    OtherConnect: "A connect to a pod's own address, over the floor", "x";
-    OtherRoundTrip: "A round trip on that, over the floor", "x";
-    OutsideConnect: "An outsider's connect to a NodePort, over the floor", "x";
+    Connect: "Connect to a cluster IP, over no proxy", "x";
+    RoundTrip: "Round trip through a cluster IP, over no proxy", "x";
+    OtherConnect: "Connect from pod to pod, over no proxy", "x";
+    OtherRoundTrip: "Round trip from pod to pod, over no proxy", "x";
+    OutsideConnect: "Connect from outside to a NodePort, over no proxy", "x";
     ConnectBesideNat: "Where the CNI masquerades: a connect to a cluster IP", "x";
     OtherConnectBesideNat: "Where the CNI masquerades: a connect to a pod", "x";
     MetricsCost: "Connect with --service-metrics, over without", "x";
@@ -68,13 +68,13 @@ measures! {
     SlowShare: "With one of ten 10 times slower: its part of the requests", "%";
     MeanRequest: "The mean request then", "ms";
     SlowRequest: "The 99th percentile then", "ms";
-    ServerStartCpu: "All start: the server's CPU for each", "ms";
-    ServerStartBytes: "All start: sent to each", "kB";
-    ServerChangeCpu: "A change: the server's CPU for each", "µs";
-    ServerChangeBytes: "A change: sent to each", "bytes";
-    ServerRestartCpu: "The server restarts: its CPU for each", "ms";
-    ServerRestartBytes: "The server restarts: sent to each", "kB";
-    RestartLists: "The server restarts: lists of slices", "for each";
+    ServerStartCpu: "All start: server CPU per agent", "ms";
+    ServerStartBytes: "All start: sent per agent", "kB";
+    ServerChangeCpu: "A change: server CPU per agent", "µs";
+    ServerChangeBytes: "A change: sent per agent", "bytes";
+    ServerRestartCpu: "The server restarts: its CPU per agent", "ms";
+    ServerRestartBytes: "The server restarts: sent per agent", "kB";
+    RestartLists: "The server restarts: full lists of EndpointSlices", "per agent";
     RestartPeak: "The server restarts: sent in the busiest second", "% of all";
     RestartSpan: "The server restarts: until 95 % is sent", "s";
     LargeStartCpu: "Extrapolated to 5,000 nodes: CPU when all start", "s";
@@ -84,7 +84,7 @@ measures! {
     EdgeUdp: "That, over kube-proxy's", "x";
     EdgeTcp: "The same with 1,000 TCP flows", "x";
     EdgeManyFlows: "The same with 250,000 TCP flows", "x";
-    EdgeConnections: "Whole connections, 5,000 a second to one backend", "x";
+    EdgeConnections: "TCP connections from SYN to FIN, 5,000 a second to one backend", "x";
     DirectIngress: "Direct return at the ingress, a million UDP flows", "x";
     DirectBackend: "Direct return at the backend's node", "x";
     Throughput: "One echoed stream", "Gbit/s";

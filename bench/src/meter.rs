@@ -55,7 +55,7 @@ impl Meter {
     }
 }
 
-/// The whole machine's unreclaimable kernel memory, once it has stopped falling.
+/// The whole machine's unreclaimable kernel memory, once it has stopped falling. It is good to a few MiB.
 pub fn kernel_mib() -> f64 {
     let read = || {
         ["SUnreclaim:", "VmallocUsed:", "Percpu:"].map(|name| field("/proc/meminfo", name, 0)).iter().sum::<f64>()

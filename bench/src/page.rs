@@ -28,15 +28,15 @@ const COMPARED: [Measure; 15] = [
 const BY_SIZE: [(&str, &str, Measure); 11] = [
     ("Download, s", "floor", Start),
     ("nftables: start, s", "nftables", Start),
-    ("update, ms", "nftables", Update),
-    ("new Service, ms", "nftables", Add),
-    ("RSS, MiB", "nftables", PeakRss),
+    ("nftables: update, ms", "nftables", Update),
+    ("nftables: new Service, ms", "nftables", Add),
+    ("nftables: RSS, MiB", "nftables", PeakRss),
     ("ebpf: start, s", "ebpf", Start),
-    ("update, ms", "ebpf", Update),
-    ("RSS, MiB", "ebpf", PeakRss),
+    ("ebpf: update, ms", "ebpf", Update),
+    ("ebpf: RSS, MiB", "ebpf", PeakRss),
     ("kube-proxy: start, s", "kube-proxy", Start),
-    ("update, ms", "kube-proxy", Update),
-    ("RSS, MiB", "kube-proxy", PeakRss),
+    ("kube-proxy: update, ms", "kube-proxy", Update),
+    ("kube-proxy: RSS, MiB", "kube-proxy", PeakRss),
 ];
 
 /// The chart goes beside the page.
